@@ -1,0 +1,42 @@
+"""Huawei Ascend NPUs, emulated for PyTorch.
+
+Every `import torch` imports this module, so it imports nothing of its own until a name is used.
+"""
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from npu_emu._startup import activate, current_soc, use
+    from npu_emu.errors import BuildError, ConfigError, NotEmulatedError, PluginError, ProfileError
+    from npu_emu.findings import Finding, record
+
+__all__ = [
+    "BuildError",
+    "ConfigError",
+    "Finding",
+    "NotEmulatedError",
+    "PluginError",
+    "ProfileError",
+    "activate",
+    "current_soc",
+    "record",
+    "use",
+]
+
+
+def __getattr__(name: str) -> object:
+    from importlib import import_module
+
+    if name in __all__:
+        home = "errors" if name.endswith("Error") else "findings" if name in ("Finding", "record") else "_startup"
+        return getattr(import_module(f"npu_emu.{home}"), name)
+    raise AttributeError(f"module 'npu_emu' has no attribute {name!r}")
+
+
+def _autoload() -> None:
+    """Run by torch at the end of `import torch`."""
+    if os.environ.get("NPU_SOC", "").strip():
+        from importlib import import_module
+
+        import_module("npu_emu._startup").start_from_environment()

@@ -1,0 +1,1 @@
+from npu_emu.runtime.streams import Event, ExternalEvent, ExternalStream, Stream, SyncLaunchStream

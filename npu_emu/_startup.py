@@ -1,0 +1,154 @@
+"""Bringing the device up, and choosing the chip. This is the one place that wires the layers together.
+
+torch is imported late, because with `NPU_SOC` set importing it runs this module.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from npu_emu import _finder, manager
+from npu_emu.errors import BuildError, ConfigError, PluginError
+from npu_emu.soc.profile import MOST_DEVICES, Profile
+
+if TYPE_CHECKING:
+    from npu_emu.core.session import Session
+
+Soc = str | os.PathLike[str]
+
+_installed = False
+
+
+def _register_kernels(session: Session) -> None:
+    for module in ("aten", "formats"):
+        import_module(f"npu_emu.ops.{module}")
+    from npu_emu.ops.registry import KERNELS
+
+    session.kernels = dict(KERNELS)
+    # Every implementation writes to the same mapping, so the highest rank must go last.
+    session.plugins.call_lowest_first("npu_register_ops", kernels=session.kernels, profile=session.profile)
+
+
+def _install() -> None:
+    """Register the device with torch. This cannot be undone, and no step of it depends on the chip."""
+    global _installed
+    if _installed:
+        return
+    import torch
+
+    from npu_emu.core import claims, dispatcher, session
+    from npu_emu.native import library
+    from npu_emu.ops import custom, rescue  # noqa: F401
+    from npu_emu.runtime import wiring
+
+    if (taken := torch._C._get_privateuse1_backend_name()) not in ("privateuseone", "npu"):
+        raise ConfigError(f"torch has room for one extra device type, and {taken!r} has taken it.")
+    library.call("reserve_devices", MOST_DEVICES)
+    _installed = True
+    _finder.install()
+    torch.utils.rename_privateuse1_backend("npu")
+    for part in (session, dispatcher, claims, custom):
+        part.install()
+    session.on_start += [_register_kernels, claims.claim]
+    wiring.install(import_module("torch_npu.npu"))
+
+
+def _check_autograd_is_unused() -> None:
+    """Autograd makes its device queues at the first backward pass, and never again."""
+    import torch
+
+    from npu_emu.native import library
+
+    if torch._C._autograd._get_sequence_nr() == 0:  # type: ignore[attr-defined]
+        return
+    library.call("count_was_read")
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.zeros((), device="cpu", requires_grad=True).clone().backward()
+    if not library.call("count_was_read"):
+        raise RuntimeError(
+            "npu-emu must be activated before the first backward pass, because autograd counts its devices only once. "
+            "Call npu_emu.activate() earlier, or set NPU_SOC."
+        )
+
+
+def _open(soc: Soc, plugins: tuple[object, ...] = ()) -> Session:
+    profile = manager.catalog(plugins).load(soc)
+    if real := _finder.real_torch_npu():
+        raise ConfigError(f"A real torch_npu is installed at {real}, so npu-emu stays off.")
+    from npu_emu.core.session import Session
+
+    session = Session(profile, plugins)
+    if not _installed:
+        _check_autograd_is_unused()
+    _install()
+    return session
+
+
+def _select(session: Session | None, soc: str | None) -> None:
+    from npu_emu.core.session import switch
+
+    switch(session)
+    if soc is None:
+        os.environ.pop("NPU_SOC", None)
+    else:
+        os.environ["NPU_SOC"] = soc
+
+
+def _spelling_for_children(soc: Soc, profile: Profile) -> str:
+    """Child processes inherit `NPU_SOC`, but may start in another folder."""
+    text = os.fspath(soc).strip()
+    return str(profile.file) if os.path.abspath(os.path.expanduser(text)) == str(profile.file) else text
+
+
+def start_from_environment() -> None:
+    """Act on `NPU_SOC`. Whichever of `torch` and `torch_npu` is imported first gets here."""
+    if _installed or _finder.real_torch_npu():
+        return
+    try:
+        activate(os.environ["NPU_SOC"])
+    except (BuildError, ConfigError, PluginError) as error:
+        # torch would bury any Exception under its own advice to turn autoloading off.
+        raise SystemExit(f"npu-emu: NPU_SOC={os.environ['NPU_SOC']}: {error}") from None
+
+
+def activate(soc: Soc) -> Profile:
+    """Emulate a chip from now on, in this process and its children, as setting `NPU_SOC` does.
+
+    The first activation must come before any backward pass.
+    """
+    session = _open(soc)
+    _select(session, _spelling_for_children(soc, session.profile))
+    return session.profile
+
+
+@contextmanager
+def use(soc: Soc, *, plugins: Iterable[object] = ()) -> Iterator[Profile]:
+    """Emulate a chip for a block, in all threads, with the environment read afresh. Tensors outlive the switch.
+
+    `plugins` are modules or objects with hook implementations; they outrank the installed ones.
+    """
+    session = _open(soc, tuple(plugins))
+    from npu_emu.core.session import active
+    from npu_emu.runtime import devices
+
+    previous = active(), os.environ.get("NPU_SOC")
+    with devices.kept_current():
+        _select(session, _spelling_for_children(soc, session.profile))
+        try:
+            yield session.profile
+        finally:
+            _select(*previous)
+
+
+def current_soc() -> Profile | None:
+    """The profile of the chip being emulated, if any."""
+    if not _installed and not os.environ.get("NPU_SOC", "").strip():
+        return None
+    from npu_emu.core.session import active
+
+    session = active()
+    return session.profile if session else None

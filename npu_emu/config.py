@@ -1,0 +1,77 @@
+"""Settings: the environment variables and switches that rules depend on, read into one frozen value."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from npu_emu.errors import ConfigError, c_integer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What the user has asked for. `None` leaves a choice to the profile."""
+
+    devices: int | None = None
+    """`NPU_EMU_DEVICES`: how many devices the machine has."""
+
+    chip_numerics: bool = True
+    """False under `NPU_EMU_NUMERICS=host`."""
+
+    cpu_fallback: bool = True
+    """False under `TORCH_NPU_FALLBACK_CPU_DISABLE=1`."""
+
+    print_warnings: bool = True
+    """Whether torch_npu's C++ warnings reach stderr. They do so on the first rank only."""
+
+    visible_devices: str | None = None
+    """`ASCEND_RT_VISIBLE_DEVICES`, unparsed."""
+
+    streams_per_device: int | None = None
+    """`STREAMS_PER_DEVICE`."""
+
+    compatible_impl: bool = False
+    """`TORCH_NPU_USE_COMPATIBLE_IMPL`, or `torch.npu.use_compatible_impl`."""
+
+    @classmethod
+    def from_environment(cls) -> Settings:
+        silenced = c_integer("TORCH_NPU_WARNING_DISABLE", c_integer("TORCH_NPU_DISABLED_WARNING")) == 1
+        return cls(
+            devices=_device_count(),
+            chip_numerics=_chip_numerics(),
+            cpu_fallback=not c_integer("TORCH_NPU_FALLBACK_CPU_DISABLE"),
+            print_warnings=not silenced and c_integer("RANK", -1) in (-1, 0),
+            visible_devices=os.environ.get("ASCEND_RT_VISIBLE_DEVICES"),
+            streams_per_device=c_integer("STREAMS_PER_DEVICE") if "STREAMS_PER_DEVICE" in os.environ else None,
+            compatible_impl=os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL") == "1",
+        )
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _device_count() -> int | None:
+    text = _variable("NPU_EMU_DEVICES")
+    if text and not text.isdecimal():
+        raise ConfigError(f"NPU_EMU_DEVICES must be a number of devices, such as 2, not {text!r}.")
+    return int(text) if text else None
+
+
+def _chip_numerics() -> bool:
+    text = _variable("NPU_EMU_NUMERICS") or "chip"
+    if text.lower() not in ("chip", "host"):
+        raise ConfigError(f"NPU_EMU_NUMERICS must be 'chip' or 'host', not {text!r}.")
+    return text.lower() == "chip"
+
+
+def disabled_plugins() -> frozenset[str]:
+    return frozenset(_variable("NPU_EMU_DISABLE_PLUGINS").replace(",", " ").split())
+
+
+def cache_dir() -> Path:
+    """Where built libraries are kept."""
+    if chosen := _variable("NPU_EMU_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(_variable("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "npu-emu")

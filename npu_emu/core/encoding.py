@@ -1,0 +1,146 @@
+"""Values as the native layer sees them: rules as masks, enums as numbers, kernels as tokens."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Iterable, Sequence
+from enum import IntFlag
+from functools import cache, reduce
+from typing import Any
+
+import torch
+
+from npu_emu import findings
+from npu_emu.native import library
+from npu_emu.rules import Check, Kernel, Operator, Rule
+
+_ALL = -1
+_MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
+_LAYOUTS = (
+    torch.strided,
+    torch.sparse_coo,
+    torch.sparse_csr,
+    torch._mkldnn,  # type: ignore[attr-defined]
+    torch.sparse_csc,
+    torch.sparse_bsr,
+    torch.sparse_bsc,
+    torch.jagged,
+)
+
+
+class Flag(IntFlag):
+    """`Rule::Flag` in rule.h."""
+
+    INSPECT = 1
+    SAME_DEVICE = 2
+    BASE_FORMATS = 4
+    SYNCHRONIZES = 8
+    DEVICE_RANDOM = 16
+    SCAN_RESULTS = 32
+
+
+_kernels: list[Kernel | None] = [None]
+_tokens: dict[Kernel | None, int] = {None: 0}
+
+
+def token(kernel: Kernel | None) -> int:
+    if kernel not in _tokens:
+        _kernels.append(kernel)
+        _tokens[kernel] = _kernels.index(kernel)
+    return _tokens[kernel]
+
+
+def kernel_of(number: int) -> Kernel:
+    kernel = _kernels[number]
+    assert kernel is not None
+    return kernel
+
+
+@cache
+def _dtype_numbers() -> dict[torch.dtype, int]:
+    return {value: library.call("as_number", value) for value in vars(torch).values() if isinstance(value, torch.dtype)}
+
+
+def mask(values: Iterable[torch.dtype | torch.memory_format]) -> int:
+    numbers = _dtype_numbers()
+    return _bits(numbers[value] if isinstance(value, torch.dtype) else _MEMORY_FORMATS.index(value) for value in values)
+
+
+def _bits(positions: Iterable[int]) -> int:
+    return sum({1 << position for position in positions if position < 63})
+
+
+def is_conditional(check: Check) -> bool:
+    conditions = check.when_outside, check.when_rank_above, check.when_mixed
+    return any(each is not None for each in conditions) or check.when_internal_format or check.when_host_generator
+
+
+def encode(op: Operator, rule: Rule, *, inspect: bool) -> tuple[Any, ...]:
+    """The fields of `Rule` in rule.h. With `inspect`, every call comes to Python."""
+    names = op.arguments
+    checks = [check for check in rule.checks.values() if check and (findings.listening() or not check.only_notes)]
+    mixings = [check.when_mixed for check in checks if check.when_mixed]
+    conditions = {
+        Flag.INSPECT: inspect or not all(map(is_conditional, checks)),
+        Flag.SAME_DEVICE: mixings,
+        Flag.BASE_FORMATS: any(check.when_internal_format for check in checks),
+        Flag.SYNCHRONIZES: rule.synchronizes or rule.where == "cpu",
+        Flag.DEVICE_RANDOM: rule.where != "cpu",
+    }
+
+    def allowed(name: str) -> int:
+        limits = (check.when_outside[name] for check in checks if check.when_outside and name in check.when_outside)
+        return reduce(operator.and_, map(mask, limits), _ALL)
+
+    def positions(chosen: Collection[str]) -> int:
+        return _bits(position for position, name in enumerate(names) if name in chosen)
+
+    return (
+        sum(flag.value for flag, wanted in conditions.items() if wanted),
+        token(rule.kernel),
+        min((check.when_rank_above for check in checks if check.when_rank_above is not None), default=2**62),
+        _ALL if all(mixing.host_scalars for mixing in mixings) else 0,
+        reduce(operator.and_, (positions(mixing.host_arguments) for mixing in mixings), _ALL),
+        _bits(rule.host_results or ()),
+        0,
+        tuple(map(allowed, names)),
+    )
+
+
+@cache
+def _enum(type_name: str) -> dict[int, Any] | None:
+    """The values of an enum type, which C++ passes as plain integers."""
+    if "ScalarType" in type_name:
+        return {number: dtype for dtype, number in _dtype_numbers().items()}
+    members = _MEMORY_FORMATS if "MemoryFormat" in type_name else _LAYOUTS if "Layout" in type_name else None
+    return dict(enumerate(members)) if members else None
+
+
+_signatures: dict[int, tuple[Operator, list[tuple[str, dict[int, Any] | None, bool]]]] = {}
+
+
+def _signature(op: Operator) -> list[tuple[str, dict[int, Any] | None, bool]]:
+    """Each argument's name, its enum if it is one, and whether it is keyword-only."""
+    known = _signatures.get(hash(op))
+    if known is None or known[0] is not op:
+        known = op, [(each.name, _enum(str(each.real_type)), each.kwarg_only) for each in op.schema.arguments]
+        _signatures[hash(op)] = known
+    return known[1]
+
+
+def decode(op: Operator, values: Sequence[Any]) -> dict[str, Any]:
+    """A call's arguments by name."""
+    return {
+        name: value if enum is None or value is None else enum[value]
+        for (name, enum, _), value in zip(_signature(op), values, strict=True)
+    }
+
+
+def apply(kernel: Kernel, op: Operator, values: Sequence[Any]) -> tuple[Any, ...]:
+    """Call a kernel on the native layer's arguments, and return its results as that layer takes them."""
+    arguments = decode(op, values)
+    keywords = {name: arguments.pop(name) for name, _, keyword_only in _signature(op) if keyword_only}
+    returned = kernel(*arguments.values(), **keywords)
+    count = len(op.schema.returns)
+    results = () if count == 0 else (returned,) if count == 1 else returned
+    return tuple(tuple(result) if isinstance(result, list | tuple) else result for result in results)

@@ -1,0 +1,199 @@
+"""The active chip, with its settings and plugins, and the lazy start of the device."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import fields, replace
+from functools import cached_property
+from typing import Any
+
+from npu_emu import errors, findings
+from npu_emu.config import Settings
+from npu_emu.findings import Finding
+from npu_emu.manager import Plugins
+from npu_emu.native import library
+from npu_emu.rules import GuardRule, Kernel, Operator, Rule, merge
+from npu_emu.soc.profile import Profile
+
+
+class Session:
+    """One chip's turn at driving the device. All that depends on the chip hangs here, so a switch leaves nothing stale."""
+
+    def __init__(self, profile: Profile, extra_plugins: tuple[object, ...] = ()) -> None:
+        self.profile = profile
+        self.rules: dict[Operator, Rule] = {}
+        self.kernels: dict[str, Kernel] = {}
+        self.warned: set[str] = set()
+        self._extra_plugins = extra_plugins
+        self._environment = self.settings = Settings.from_environment()
+        self._switches: dict[str, Any] = {}
+        self._guard: GuardRule | None = None
+        self._configured = False
+
+    @cached_property
+    def plugins(self) -> Plugins:
+        return Plugins(self._extra_plugins)
+
+    def ask(self, hook: str, **arguments: Any) -> Any:
+        return getattr(self.plugins.hook, hook)(profile=self.profile, settings=self.settings, **arguments)
+
+    def refresh(self) -> None:
+        """Read the environment again. Programs may set variables after `import torch`, until the device starts."""
+        if not self._configured and (environment := Settings.from_environment()) != self._environment:
+            self._environment, self._guard = environment, None
+            self.change()
+
+    def change(self, **switches: Any) -> None:
+        """Apply a switch that a program sets, such as `use_compatible_impl`."""
+        self._switches |= switches
+        self.settings = replace(self._environment, **self._switches)
+        self.rules.clear()
+        if self is _active and _started:
+            library.call("forget_rules")
+
+    @property
+    def guard(self) -> GuardRule:
+        self.refresh()
+        if self._guard is None:
+            guard = merge(GuardRule, self.ask("npu_guard"))
+            if missing := [each.name for each in fields(guard) if getattr(guard, each.name) is None]:
+                raise errors.PluginError(f"No plugin answers npu_guard with {', '.join(missing)}. Is 'guard' disabled?")
+            if not 0 <= (guard.device_count or 0) <= self.profile.max_devices:
+                raise errors.ConfigError(
+                    f"{self.profile.name} takes at most {self.profile.max_devices} devices, but NPU_EMU_DEVICES "
+                    f"or a plugin asks for {guard.device_count}."
+                )
+            self._guard = guard
+        return self._guard
+
+    def warn(self, text: str) -> None:
+        """Print a warning as torch_npu's C++ does: once, on file descriptor 2, unseen by the `warnings` module."""
+        with _lock:
+            first = text not in self.warned
+            self.warned.add(text)
+        if first and self.settings.print_warnings:
+            stamp = f"{time.strftime('%m%d %H:%M:%S')}.{time.time_ns() % 10**9:09}"
+            os.write(2, f"[W{stamp} npu-emu] Warning: {text}\n".encode())
+
+    def observe(self, finding: Finding) -> None:
+        self.plugins.hook.npu_observe(event=finding)
+
+    def _take_over(self) -> None:
+        self.refresh()
+        for step in on_start:
+            step(self)
+        self._configured = True
+        library.call("forget_rules")
+        library.call("set_started", True)
+        findings.set_listener(self.observe, on=self.plugins.implement("npu_observe"))
+        self.ask("npu_configure")
+
+
+on_start: list[Callable[[Session], None]] = []
+"""Steps that set the native layer up for a session, run each time that one takes over the device."""
+
+_deferred: list[Callable[[], object]] = []
+_lock = threading.RLock()
+_active: Session | None = None
+_started = False
+_starting = False
+_bad_fork = False
+
+
+def active() -> Session | None:
+    return _active
+
+
+def current() -> Session:
+    if _active is None:
+        raise RuntimeError(
+            "No NPU is being emulated here. Set NPU_SOC, call npu_emu.activate() or enter npu_emu.use()."
+        )
+    return _active
+
+
+def switch(session: Session | None) -> None:
+    """Hand the device to another session. It starts at once if the device is already in use."""
+    global _active, _started
+    with _lock:
+        previous, was_started = _active, _started
+        if previous:
+            findings.set_listener(previous.observe, on=False)
+        _active, _started = session, False
+        library.call("set_started", False)
+        library.call("forget_rules")
+        try:
+            if session and was_started:
+                start()
+        except BaseException:
+            switch(previous)
+            start()
+            raise
+
+
+def is_started() -> bool:
+    return _started
+
+
+def in_bad_fork() -> bool:
+    return _bad_fork
+
+
+@library.handler("start")
+def start() -> None:
+    """Start the device unless it has started."""
+    global _started, _starting
+    if _started:
+        return
+    with _lock:
+        if _started or _starting:  # a step of the start is using the device
+            return
+        if _bad_fork:
+            message = (
+                "Cannot re-initialize NPU in forked subprocess. To use NPU with "
+                "multiprocessing, you must use the 'spawn' start method"
+            )
+            findings.report("error", "torch.npu.init", message, source="Ascend/pytorch: torch_npu/npu/__init__.py")
+            raise RuntimeError(message)
+        _starting = True
+        try:
+            current()._take_over()
+            _started = True
+        finally:
+            _starting = False
+            library.call("set_started", _started)
+        while _deferred:
+            _deferred.pop(0)()
+
+
+def call_when_started(callback: Callable[[], object]) -> None:
+    with _lock:
+        if not _started:
+            return _deferred.append(callback)
+    callback()
+
+
+def _after_fork() -> None:
+    global _lock, _started, _bad_fork
+    _lock = threading.RLock()
+    if _started:
+        _started, _bad_fork = False, True
+        library.call("set_started", False)
+        library.call("watch", 0)
+
+
+def _before_exit() -> None:
+    """Destructors run while Python is going away, and must not call it."""
+    if _started:
+        library.call("watch", 0)
+        library.call("track_order", False)
+
+
+def install() -> None:
+    os.register_at_fork(after_in_child=_after_fork)
+    atexit.register(_before_exit)
+    errors.current_device = lambda: library.call("current_device") if _started else -1

@@ -1,0 +1,96 @@
+"""The emulator's own exceptions, and the way that torch_npu words its errors."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+import time
+from collections.abc import Callable, Iterable
+from enum import Enum
+
+
+class NotEmulatedError(NotImplementedError):
+    """The chip can do this, but the emulator cannot."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} (This is a gap in npu-emu, not a refusal by the chip.)"
+
+
+class ConfigError(ValueError):
+    """A variable or an argument that configures the emulator is wrong."""
+
+
+class ProfileError(ConfigError):
+    """A chip is unknown, or its profile is wrong."""
+
+
+class PluginError(RuntimeError):
+    """A plugin could not be loaded, or failed in a hook."""
+
+
+class BuildError(RuntimeError):
+    """The native layer could not be built or loaded."""
+
+
+class ErrorCode(Enum):
+    """The last three digits of torch_npu's `ERRnnnnn`, with their text."""
+
+    SUC = 0, "success"
+    PARAM = 1, "invalid parameter"
+    TYPE = 2, "invalid type"
+    VALUE = 3, "invalid value"
+    PTR = 4, "invalid pointer"
+    INTERNAL = 5, "internal error"
+    MEMORY = 6, "memory error"
+    NOT_SUPPORT = 7, "feature not supported"
+    NOT_FOUND = 8, "resource not found"
+    UNAVAIL = 9, "resource unavailable"
+    SYSCALL = 10, "system call failed"
+    TIMEOUT = 11, "timeout error"
+    PERMISSION = 12, "permission error"
+    ACL = 100, "call acl api failed"
+    HCCL = 200, "call hccl api failed"
+    GE = 300, "call ge api failed"
+    EXCEPT = 999, "applicaiton exception"  # sic
+
+    def __init__(self, code: int, msg: str) -> None:
+        self.code, self.msg = code, msg
+
+
+_SUBMODULES = {"PTA": 0, "OPS": 1, "DIST": 2, "GRAPH": 3, "PROF": 4, "UNKNOWN": 99}
+
+# Replaced once there is a device to ask.
+current_device: Callable[[], int] = lambda: -1  # noqa: E731
+
+
+def c_integer(name: str, default: int = 0) -> int:
+    """A variable as torch_npu's C++ reads it: its leading digits, or 0 if it has none."""
+    text = os.environ.get(name)
+    if text is None:
+        return default
+    digits = re.match(r"\s*[+-]?[0-9]+", text)
+    return int(digits[0]) if digits else 0
+
+
+def error_suffix(submodule: str, code: ErrorCode) -> str:
+    """The line that ends torch_npu's errors, such as `[ERROR] ... ERR01007 OPS feature not supported`."""
+    if c_integer("TORCH_NPU_COMPACT_ERROR_OUTPUT"):
+        return ""
+    origin = f"PID:{os.getpid()}, Device:{current_device()}, RankID:{c_integer('RANK', -1)}"
+    number = f"ERR{_SUBMODULES[submodule]:02}{code.code:03}"
+    return f"\n[ERROR] {time.strftime('%Y-%m-%d-%H:%M:%S')} ({origin}) {number} {submodule} {code.msg}"
+
+
+def acl_error(call: str, status: int, detail: str) -> RuntimeError:
+    """The three-part error of a failed CANN call: the call and its status, the suffix, then CANN's own words."""
+    return RuntimeError(
+        f"NPU function error: {call}, error code is {status}{error_suffix('PTA', ErrorCode.ACL)}\n{detail}"
+    )
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence naming the nearest spelling, or nothing."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""

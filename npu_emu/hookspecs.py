@@ -1,0 +1,70 @@
+"""Every hook that a plugin can implement.
+
+A plugin is a module named by an entry point in the group `npu_emu`. It marks functions with `npu_emu.api.hookimpl`
+and takes only the arguments that it needs. A third-party plugin is asked before the built-in ones.
+
+Answers about operators are cached until the chip, the settings or the plugins change, so they may depend on nothing
+else. What depends on a call's arguments belongs in a `Check`.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, MutableMapping
+
+import pluggy
+
+from npu_emu.config import Settings
+from npu_emu.findings import Finding
+from npu_emu.rules import GuardRule, Kernel, Operator, Rule, RuntimeEvent
+from npu_emu.soc.profile import Profile
+
+hookspec = pluggy.HookspecMarker("npu_emu")
+hookimpl = pluggy.HookimplMarker("npu_emu")
+
+
+@hookspec
+def npu_soc_profiles() -> Iterable[str | os.PathLike[str]] | None:
+    """Return the paths of further profile files. `NPU_SOC` then accepts their names, aliases and variants."""
+
+
+@hookspec
+def npu_configure(profile: Profile, settings: Settings) -> None:
+    """Called when a chip starts to drive the device: at first use, and on each switch of chip after that."""
+
+
+@hookspec
+def npu_register_ops(kernels: MutableMapping[str, Kernel], profile: Profile) -> None:
+    """Add or replace kernels, keyed by overload: `kernels["aten::fmax.out"] = function`.
+
+    A kernel says how a value is computed. Whether the chip runs the operator is up to `npu_fallback_policy`.
+    """
+
+
+@hookspec
+def npu_guard(profile: Profile, settings: Settings) -> GuardRule | None:
+    """Return the device count, the stream pools, and watchers of device switches, streams and events.
+
+    Answers are merged field by field.
+    """
+
+
+@hookspec(firstresult=True)
+def npu_fallback_policy(op: Operator, profile: Profile, settings: Settings) -> Rule | None:
+    """Return a rule whose `where` says where the operator runs. The first answer wins.
+
+    It is asked about every composite aten operator at start-up, and about any other at its first call.
+    """
+
+
+@hookspec
+def npu_op_constraints(op: Operator, profile: Profile, settings: Settings) -> Rule | None:
+    """Return dtypes, limits and numerics for an operator that runs on the device.
+
+    Answers are merged field by field, and checks by name, so overriding one leaves the rest.
+    """
+
+
+@hookspec
+def npu_observe(event: Finding | RuntimeEvent) -> None:
+    """Receive each finding, and each step of the device guard. Nothing is gathered unless a plugin implements this."""

@@ -1,0 +1,130 @@
+"""Finds plugins, ranks them, and makes each one answer for its own failures."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+import pluggy
+
+from npu_emu import config, hookspecs
+from npu_emu.errors import ConfigError, PluginError, did_you_mean
+from npu_emu.rules import GuardRule, Rule
+from npu_emu.soc.loader import Catalog
+
+_GROUP = "npu_emu"
+_HOOKS = [name for name in vars(hookspecs) if name.startswith("npu_")]
+_ANSWERS = {"npu_guard": GuardRule, "npu_fallback_policy": Rule, "npu_op_constraints": Rule}
+
+
+@dataclass(frozen=True)
+class PluginInfo:
+    name: str
+    origin: str
+    hooks: tuple[str, ...]
+
+
+@cache
+def _installed() -> dict[str, metadata.EntryPoint]:
+    """Entry points by name, built-in ones first. pluggy's own loader would drop a repeated name in silence."""
+    found: dict[str, metadata.EntryPoint] = {}
+    for point in sorted(
+        metadata.entry_points(group=_GROUP), key=lambda point: not _origin(point).startswith("npu-emu ")
+    ):
+        if (other := found.setdefault(point.name, point)) is not point:
+            raise PluginError(
+                f"Two plugins are named {point.name!r}: one from {_origin(other)}, one from {_origin(point)}."
+            )
+    return found
+
+
+def _origin(point: metadata.EntryPoint) -> str:
+    return f"{point.dist.name} {point.dist.version}" if point.dist else point.value
+
+
+def failure(plugin: str | None, place: str, error: Exception) -> PluginError:
+    return PluginError(f"Plugin {plugin!r} failed in {place}: {type(error).__name__}: {error}")
+
+
+def _signed(answer: Any, plugin: str, hook: str) -> Any:
+    expected = _ANSWERS.get(hook)
+    if answer is None or expected is None:
+        return answer
+    if not isinstance(answer, expected):
+        raise TypeError(f"it must return a {expected.__name__} or None, not {answer!r}")
+    if isinstance(answer, GuardRule):
+        return replace(answer, plugin=plugin)
+    assert isinstance(answer, Rule)
+    if hook == "npu_fallback_policy" and answer.where not in ("device", "cpu", "nowhere", "pieces"):
+        raise ValueError(f"where must be 'device', 'cpu', 'nowhere' or 'pieces', not {answer.where!r}")
+    checks = {name: check and replace(check, plugin=plugin) for name, check in answer.checks.items()}
+    return replace(answer, plugin=plugin, checks=checks)
+
+
+def _accountable(function: Callable[..., Any], plugin: str, hook: str) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        try:
+            return _signed(function(*arguments), plugin, hook)
+        except ConfigError:
+            raise  # the user's mistake, not the plugin's
+        except Exception as error:
+            raise failure(plugin, hook, error) from error
+
+    return call
+
+
+class Plugins:
+    """The installed plugins, less the disabled ones, plus any given. A later one outranks an earlier one."""
+
+    def __init__(self, extra: Iterable[object] = ()) -> None:
+        self._manager = pluggy.PluginManager(_GROUP)
+        self._manager.add_hookspecs(hookspecs)
+        self.hook = self._manager.hook
+        self.loaded: list[PluginInfo] = []
+        self.disabled = config.disabled_plugins()
+        for name in self.disabled - _installed().keys():
+            raise ConfigError(
+                f"NPU_EMU_DISABLE_PLUGINS names {name!r}, which is not installed.{did_you_mean(name, _installed())} "
+                f"Installed: {', '.join(_installed())}."
+            )
+        for name, point in _installed().items():
+            if name not in self.disabled:
+                try:
+                    plugin = point.load()
+                except Exception as error:
+                    raise failure(name, f"the import of {point.value}", error) from error
+                self._add(plugin, name, _origin(point))
+        for plugin in extra:
+            self._add(plugin, getattr(plugin, "__name__", type(plugin).__name__), "npu_emu.use")
+
+    def _add(self, plugin: object, name: str, origin: str) -> None:
+        try:
+            self._manager.register(plugin, name)
+        except (pluggy.PluginValidationError, ValueError) as error:
+            raise PluginError(f"Plugin {name!r} cannot be registered: {error}") from None
+        callers = self._manager.get_hookcallers(plugin) or []
+        for caller in callers:
+            for impl in caller.get_hookimpls():
+                if impl.plugin is not plugin or impl.wrapper or impl.hookwrapper:
+                    continue
+                if caller.name not in _HOOKS and not impl.optionalhook:
+                    raise PluginError(
+                        f"Plugin {name!r} implements {caller.name!r}, which is no hook.{did_you_mean(caller.name, _HOOKS)}"
+                    )
+                impl.function = _accountable(impl.function, name, caller.name)  # type: ignore[misc]
+        self.loaded.append(PluginInfo(name, origin, tuple(caller.name for caller in callers)))
+
+    def call_lowest_first(self, hook: str, **arguments: Any) -> None:
+        for impl in getattr(self.hook, hook).get_hookimpls():
+            impl.function(*(arguments[name] for name in impl.argnames))
+
+    def implement(self, hook: str) -> bool:
+        return any(hook in plugin.hooks for plugin in self.loaded)
+
+
+def catalog(extra: Iterable[object] = ()) -> Catalog:
+    """The named chips. Plugins are loaded only if the shipped ones do not settle a question."""
+    return Catalog(lambda: [path for paths in Plugins(extra).hook.npu_soc_profiles() for path in paths])

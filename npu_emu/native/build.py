@@ -1,0 +1,157 @@
+"""Compiles the C++ sources for the installed torch, once, into a cache that concurrent processes share."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import stat
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from npu_emu import config
+from npu_emu.errors import BuildError
+
+SOURCES = Path(__file__).parent / "src"
+
+_TORCH = Path(torch.__file__).parent
+_FLAGS = (
+    "-O2",
+    "-DNDEBUG",
+    "-std=c++20",
+    "-fPIC",
+    "-fopenmp-simd",
+    "-fvisibility=hidden",
+    f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+)
+_UNITS = 2  # Parsing torch's headers is half of the work, so the sources are compiled in few, large units.
+
+
+def _extra_flags() -> list[str]:
+    return shlex.split(os.environ.get("NPU_EMU_CXXFLAGS", ""))
+
+
+def compiler() -> list[str]:
+    """The command that runs the C++ compiler."""
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["g++"], ["clang++"], ["c++"]]:
+        if shutil.which(command[0]):
+            return command
+    problem = f"CXX names {chosen[0]!r}, which was not found" if chosen else "none was found"
+    raise BuildError(
+        f"npu-emu needs a C++20 compiler to build its native layer, and {problem}. Install g++ 10 or later, for example "
+        "with `apt-get install g++`, `dnf install gcc-c++` or `conda install cxx-compiler`, or point CXX at one."
+    )
+
+
+def _fingerprint() -> str:
+    digest = hashlib.sha256(repr((torch.version.git_version, platform.machine(), _FLAGS, _extra_flags())).encode())
+    for source in sorted(SOURCES.iterdir()):
+        digest.update(source.read_bytes())
+    return f"torch-{torch.__version__}-{digest.hexdigest()[:16]}"
+
+
+def _private(path: Path) -> bool:
+    """Whether only we and root can write to it. A library that others can replace would run their code."""
+    status = path.stat()
+    own_group = status.st_gid == os.getegid() == os.geteuid()  # the common umask 002, with one group per user
+    return status.st_uid in (0, os.geteuid()) and not status.st_mode & (
+        stat.S_IWOTH | (0 if own_group else stat.S_IWGRP)
+    )
+
+
+def _built(folder: Path, fingerprint: str) -> Path | None:
+    """A finished library. Its name ends in its checksum, since loading a truncated one would crash."""
+    for library in folder.glob(f"{fingerprint}-*.so"):
+        if _private(folder) and _private(library) and library.stem.endswith(_checksum(library)):
+            return library
+    return None
+
+
+def _checksum(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
+
+
+def _run(command: list[str], source: str | None = None) -> None:
+    done = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        output = "\n".join(done.stderr.splitlines()[:60])
+        raise BuildError(
+            f"npu-emu could not build its native layer, which needs a C++20 compiler.\n$ {shlex.join(command)}\n{output}"
+        )
+
+
+def _compile(command: list[str], scratch: Path) -> Path:
+    names = sorted(source.name for source in SOURCES.glob("*.cpp"))
+    objects = [str(scratch / f"{unit}.o") for unit in range(_UNITS)]
+
+    def compile_unit(unit: int) -> None:
+        includes = "".join(f'#include "{name}"\n' for name in names[unit::_UNITS])
+        paths = ["-iquote", str(SOURCES), "-isystem", str(_TORCH / "include")]
+        _run([*command, *_FLAGS, *_extra_flags(), *paths, "-x", "c++", "-c", "-", "-o", objects[unit]], includes)
+
+    with ThreadPoolExecutor(_UNITS) as pool:
+        list(pool.map(compile_unit, range(_UNITS)))
+    library = scratch / "library.so"
+    _run(
+        [
+            *command,
+            "-shared",
+            *_extra_flags(),
+            *objects,
+            f"-L{_TORCH / 'lib'}",
+            "-lc10",
+            "-ltorch_cpu",
+            "-o",
+            str(library),
+        ]
+    )
+    library.chmod(0o755)
+    return library
+
+
+def _writable(folder: Path) -> bool:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError:
+        return False
+    return os.access(folder, os.W_OK) and _private(folder)
+
+
+def library_path() -> Path:
+    """The built library, compiled now if need be."""
+    fingerprint = _fingerprint()
+    folders = config.cache_dir(), Path(tempfile.gettempdir(), f"npu-emu-{os.geteuid()}")
+    for folder in folders:
+        if library := _built(folder, fingerprint):
+            return library
+
+    from filelock import FileLock
+
+    command = compiler()
+    if not (usable := next(filter(_writable, folders), None)):
+        raise BuildError(
+            f"npu-emu needs a folder that only you can write to, and {folders[0]} is none. Set NPU_EMU_CACHE_DIR."
+        )
+    with FileLock(usable / f"{fingerprint}.lock"):
+        if library := _built(usable, fingerprint):
+            return library
+        instead = "" if usable == folders[0] else f", since {folders[0]} is read-only or open to others"
+        print(
+            f"npu-emu: building the native layer for torch {torch.__version__} in {usable}{instead}. "
+            "This happens once and takes under a minute.",
+            file=sys.stderr,
+            flush=True,
+        )
+        for abandoned in usable.glob(f"{fingerprint}.build*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        with tempfile.TemporaryDirectory(prefix=f"{fingerprint}.build", dir=usable) as scratch:
+            library = _compile(command, Path(scratch))
+            return library.replace(usable / f"{fingerprint}-{_checksum(library)}.so")

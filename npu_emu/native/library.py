@@ -1,0 +1,57 @@
+"""Loads the native layer and carries calls between it and Python."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+
+from npu_emu.errors import BuildError
+from npu_emu.native import build
+
+_Handler = TypeVar("_Handler", bound=Callable[..., Any])
+
+_handlers: dict[str, Callable[..., Any]] = {}
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+
+def handler(name: str) -> Callable[[_Handler], _Handler]:
+    """Register the function that C++ reaches with `ask(name, ...)`. It may be called from any thread."""
+
+    def register(function: _Handler) -> _Handler:
+        _handlers[name] = function
+        return function
+
+    return register
+
+
+def permanent_library(namespace: str, kind: str) -> Any:
+    """A torch library that is never torn down, so that threads and finalisers can use it while Python exits."""
+    library = torch._C._dispatch_library(kind, namespace, "")
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+    return library
+
+
+@cache
+def _control() -> Callable[..., Any]:
+    path = build.library_path()
+    try:
+        native = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise BuildError(
+            f"npu-emu could not load its native layer: {error}. Delete {path} to build it again."
+        ) from None
+    doors = permanent_library("npu_emu", "FRAGMENT")
+    doors.define("control(str name, Any[] arguments) -> Any")
+    doors.define("callback(str name, Any arguments) -> Any")
+    doors.impl("callback", "CPU", lambda name, arguments: _handlers[name](*arguments))
+    native.npu_emu_connect()
+    return torch._C._dispatch_find_schema_or_throw("npu_emu::control", "").redispatch_boxed  # type: ignore[attr-defined]
+
+
+def call(name: str, *arguments: Any) -> Any:
+    """Call what C++ exposes under `name`, past any dispatch mode of the user's. Pass sequences as tuples."""
+    return _control()(_CPU, name, arguments)

@@ -1,0 +1,166 @@
+#include "capture.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/core/InferenceMode.h>
+
+#include <map>
+
+#include "generator.h"
+#include "guard.h"
+#include "host_call.h"
+#include "loan.h"
+#include "storage.h"
+
+namespace npu_emu::capture {
+
+std::atomic<int> streams_capturing{0};
+
+struct Step {
+  Entry* entry;
+  const Rule* rule;
+  int64_t kernel;
+  Stack arguments;
+  std::vector<Tensor> results;
+  std::shared_ptr<RandomState> random;
+};
+
+// An npu tensor that the graph uses. The graph keeps its bytes, but not its charge against the chip.
+struct Use {
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+  Tensor host;
+  bool written;
+};
+
+struct Graph {
+  int64_t pool;
+  std::mutex mutex;  // autograd captures from its own thread
+  std::vector<Step> steps;
+  std::vector<Use> uses;
+  std::vector<std::pair<Tensor, Tensor>> overwritten;
+};
+
+namespace {
+
+auto& graphs = *new std::map<int64_t, std::shared_ptr<Graph>>;
+auto& capturing = *new std::map<std::pair<DeviceIndex, StreamId>, std::shared_ptr<Graph>>;
+
+std::shared_ptr<Graph> graph_by_id(int64_t id) {
+  Lock lock(state_mutex());
+  return graphs.at(id);
+}
+
+// A view that is safe from later changes to the tensor's shape, and that any grad mode may write to.
+Tensor pinned_view(const Tensor& tensor) {
+  if (!tensor.has_storage() || tensor.is_nested()) return tensor;
+  const c10::InferenceMode normal(false);
+  const auto lazy = tensor.key_set() & c10::DispatchKeySet({DispatchKey::Conjugate, DispatchKey::Negative});
+  auto view = at::detail::make_tensor<c10::TensorImpl>(Storage(tensor.storage()),
+                                                       c10::DispatchKeySet(DispatchKey::CPU) | lazy, tensor.dtype());
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  return view;
+}
+
+std::vector<Tensor> new_results(const Entry& entry, const Stack& results) {
+  std::vector<Tensor> found;
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (!entry.op.schema().returns()[i].alias_info())
+      each_tensor(results[i], [&](const Tensor& tensor) { found.push_back(tensor); });
+  }
+  return found;
+}
+
+void track_replay(const Graph& graph, Stream stream) {
+  static const std::string name = "NPUGraph.replay";
+  const auto launch = order::launch(stream, &name);
+  for (const Use& use : graph.uses) {
+    if (auto storage = use.storage.lock()) {
+      auto view = at::detail::make_tensor<c10::TensorImpl>(
+          Storage(std::move(storage)), c10::DispatchKeySet(DispatchKey::PrivateUse1), use.host.dtype());
+      view.unsafeGetTensorImpl()->set_sizes_and_strides(use.host.sizes(), use.host.strides(),
+                                                        use.host.storage_offset());
+      order::touch(launch, view, use.written);
+    }
+  }
+}
+
+NPU_EXPOSE(graph_create, [](int64_t id, int64_t pool) {
+  Lock lock(state_mutex());
+  (graphs[id] = std::make_shared<Graph>())->pool = pool;
+});
+NPU_EXPOSE(graph_destroy, [](int64_t id) {
+  const auto graph = graph_by_id(id);  // its tensors are freed after the lock is released
+  Lock lock(state_mutex());
+  graphs.erase(id);
+});
+NPU_EXPOSE(graph_add_stream, [](int64_t id, int64_t device, int64_t stream) {
+  Lock lock(state_mutex());
+  capturing[{device, stream}] = graphs.at(id);
+  streams_capturing = capturing.size();
+});
+
+// On the chip, captured work does not run. Here it did, to learn its shapes, so its effects are taken back.
+NPU_EXPOSE(graph_finish, [](int64_t id) -> int64_t {
+  const auto graph = graph_by_id(id);
+  {
+    Lock lock(state_mutex());
+    std::erase_if(capturing, [&](const auto& item) { return item.second == graph; });
+    streams_capturing = capturing.size();
+  }
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  Lock lock(graph->mutex);
+  for (; !graph->overwritten.empty(); graph->overwritten.pop_back())
+    graph->overwritten.back().first.copy_(graph->overwritten.back().second);
+  for (const Step& step : graph->steps) {
+    for (const Tensor& result : step.results) result.zero_();
+  }
+  return graph->steps.size();
+});
+
+NPU_EXPOSE(graph_replay, [](int64_t id, int64_t device) {
+  const auto graph = graph_by_id(id);
+  if (order::tracking) track_replay(*graph, current_stream(device));
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  for (const Step& step : graph->steps) {
+    Stack arguments = step.arguments;
+    if (step.random) arguments[step.entry->generator] = host_generator(*step.random, true);
+    const auto results = new_results(*step.entry, compute(*step.entry, *step.rule, step.kernel, arguments));
+    for (size_t i = 0; i < results.size(); ++i) step.results.at(i).copy_(results[i]);
+  }
+});
+
+}  // namespace
+
+std::shared_ptr<Graph> find(Stream stream) {
+  Lock lock(state_mutex());
+  const auto found = capturing.find({stream.device_index(), stream.id()});
+  return found == capturing.end() ? nullptr : found->second;
+}
+
+int64_t pool_of(Stream stream) {
+  const auto graph = of(stream);
+  return graph ? graph->pool : 0;
+}
+
+void before(Graph& graph, const Loans& loans) {
+  for (const auto& loan : loans.all) {
+    if (!loan.twin) continue;
+    const Tensor view = pinned_view(loan.host), old = loan.written ? view.clone() : Tensor();
+    Lock lock(graph.mutex);
+    graph.uses.push_back({loan.npu.storage().getWeakStorageImpl(), view, loan.written});
+    if (loan.written) graph.overwritten.emplace_back(view, old);
+  }
+}
+
+void after(Graph& graph, Entry& entry, const Rule& rule, int64_t kernel, const Stack& arguments, const Stack& results,
+           std::shared_ptr<RandomState> random) {
+  Step step{&entry, &rule, kernel, {}, c10::fmap(new_results(entry, results), pinned_view), std::move(random)};
+  for (const IValue& argument : arguments) {
+    step.arguments.push_back(map_tensors(argument, [](const Tensor& tensor) {
+      return tensor.unsafeGetTensorImpl()->is_wrapped_number() ? tensor : pinned_view(tensor);
+    }));
+  }
+  Lock lock(graph.mutex);
+  graph.steps.push_back(std::move(step));
+}
+
+}  // namespace npu_emu::capture

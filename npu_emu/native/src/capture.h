@@ -1,0 +1,29 @@
+// Graph capture: the host calls made on a capturing stream are kept, undone at the end, and run again by a replay.
+#pragma once
+
+#include "common.h"
+
+namespace npu_emu {
+class Loans;
+struct Entry;
+struct RandomState;
+struct Rule;
+}  // namespace npu_emu
+
+namespace npu_emu::capture {
+
+struct Graph;
+
+extern std::atomic<int> streams_capturing;
+std::shared_ptr<Graph> find(Stream stream);
+
+inline std::shared_ptr<Graph> of(Stream stream) {
+  return C10_UNLIKELY(streams_capturing.load(std::memory_order_relaxed)) ? find(stream) : nullptr;
+}
+int64_t pool_of(Stream stream);
+
+void before(Graph& graph, const Loans& loans);
+void after(Graph& graph, Entry& entry, const Rule& rule, int64_t kernel, const Stack& arguments, const Stack& results,
+           std::shared_ptr<RandomState> random);
+
+}  // namespace npu_emu::capture

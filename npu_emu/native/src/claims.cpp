@@ -1,0 +1,73 @@
+// Registration with torch's dispatcher. Python says which operators to claim, at which key, and how to run each.
+#include <map>
+
+#include "composite.h"
+#include "guard.h"
+#include "host_call.h"
+#include "storage.h"
+
+namespace npu_emu {
+namespace {
+
+using Runner = std::function<void(Stack&)>;
+
+struct Kernel final : c10::OperatorKernel {
+  Runner run;
+  explicit Kernel(Runner runner) : run(std::move(runner)) {}
+  void operator()(const c10::OperatorHandle&, c10::DispatchKeySet, Stack* stack) { run(*stack); }
+};
+
+// A claim's runner for an operator that stays on npu tensors: the rule, then a Python kernel or `otherwise`.
+template <class Otherwise>
+Runner on_device(Entry& entry, bool quiet, Otherwise otherwise) {
+  return [&entry, quiet, otherwise](Stack& stack) {
+    const auto arguments = torch::jit::last(stack, entry.arguments);
+    const int64_t kernel = admit_call(entry, entry.rule(), arguments);
+    const bool has_self = !arguments.empty() && arguments[0].isTensor() && arguments[0].toTensor().is_privateuseone();
+    const bool takes_device = entry.device >= 0 && arguments[entry.device].isDevice();
+    const ScopedDevice scope(has_self && !takes_device ? arguments[0].toTensor().device().index() : current.device);
+    const auto run = [&] { kernel ? run_python_kernel(entry, kernel, stack) : otherwise(stack); };
+    quiet || kernel ? run_quietly(stack, entry.results, run) : run();
+  };
+}
+
+Runner runner_for(Entry& entry, const std::string& how) {
+  const auto torchs_kernel = [&entry](Stack& stack) { entry.call_host(stack); };
+  if (how == "host") return [&entry](Stack& stack) { run_on_host(entry, stack); };
+  if (how == "direct") return on_device(entry, false, torchs_kernel);
+  if (how == "quiet") return on_device(entry, true, torchs_kernel);
+  if (how == "empty") return on_device(entry, false, empty);
+  if (how == "empty_strided") return on_device(entry, false, empty_strided);
+  if (how == "record_stream") return on_device(entry, false, record_stream);
+  TORCH_CHECK(false, "npu-emu: no way of running an operator is named ", how);
+}
+
+struct Fallback final : c10::OperatorKernel {
+  DispatchKey host_key;
+  explicit Fallback(DispatchKey key) : host_key(key) {}
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) {
+    run_on_host(entry_for(op, host_key), *stack);
+  }
+};
+
+auto& claims = *new std::map<std::tuple<std::string, std::string, std::string>, c10::RegistrationHandleRAII>;
+
+NPU_EXPOSE(claim, [](std::string name, std::string overload, std::string key, std::string host_key, std::string how) {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  Entry& entry =
+      entry_for(dispatcher.findSchemaOrThrow(name.c_str(), overload.c_str()), c10::parseDispatchKey(host_key));
+  auto kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(runner_for(entry, how)));
+  claims.erase({name, overload, key});
+  claims.emplace(std::tuple(name, overload, key), dispatcher.registerImpl({name, overload}, c10::parseDispatchKey(key),
+                                                                          std::move(kernel), {}, nullptr, "npu-emu"));
+});
+NPU_EXPOSE(unclaim,
+           [](std::string name, std::string overload, std::string key) { claims.erase({name, overload, key}); });
+NPU_EXPOSE(claim_the_rest, [](std::string key, std::string host_key) {
+  auto kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Fallback>(c10::parseDispatchKey(host_key)));
+  new c10::RegistrationHandleRAII(
+      c10::Dispatcher::singleton().registerFallback(c10::parseDispatchKey(key), std::move(kernel), "npu-emu"));
+});
+
+}  // namespace
+}  // namespace npu_emu

@@ -1,0 +1,63 @@
+#include "composite.h"
+
+#include <ATen/SequenceNumber.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/node.h>
+
+namespace npu_emu {
+namespace {
+
+using torch::autograd::Node;
+using torch::autograd::variable_list;
+
+thread_local int quiet_depth = 0;
+
+// A hook that does nothing: it is the one mark that a node can carry without the GIL.
+struct QuietMark final : torch::autograd::FunctionPreHook {
+  variable_list operator()(const variable_list& gradients) override { return gradients; }
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {}
+};
+
+bool marked(const Node& node) {
+  const auto& hooks = node.pre_hooks();
+  return std::any_of(hooks.begin(), hooks.end(), [](const auto& hook) { return dynamic_cast<QuietMark*>(hook.get()); });
+}
+
+// Marks the nodes behind `last` that this thread numbered from `first` on.
+void mark(Node* last, uint64_t first) {
+  const uint64_t end = at::sequence_number::peek(), thread = at::RecordFunction::currentThreadId();
+  c10::SmallVector<Node*, 8> pending{last};
+  while (!pending.empty()) {
+    Node* node = pending.pop_back_val();
+    if (!node || node->sequence_nr() < first || node->sequence_nr() >= end || node->thread_id() != thread ||
+        marked(*node))
+      continue;
+    node->add_pre_hook(std::make_unique<QuietMark>());
+    for (const auto& edge : node->next_edges()) pending.push_back(edge.function.get());
+  }
+}
+
+NPU_EXPOSE(change_quiet, [](int64_t by) { quiet_depth += by; });
+
+}  // namespace
+
+bool is_quiet() {
+  if (quiet_depth) return true;
+  const auto node = torch::autograd::get_current_node();
+  return node && marked(*node);
+}
+
+void run_quietly(Stack& stack, size_t results, c10::function_ref<void()> pieces) {
+  const uint64_t first = at::sequence_number::peek();
+  {
+    ++quiet_depth;
+    const auto leave = c10::make_scope_exit([] { --quiet_depth; });
+    pieces();
+  }
+  if (at::sequence_number::peek() == first) return;
+  for (const IValue& result : torch::jit::last(stack, results)) {
+    each_tensor(result, [&](const Tensor& tensor) { mark(tensor.grad_fn().get(), first); });
+  }
+}
+
+}  // namespace npu_emu

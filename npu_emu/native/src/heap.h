@@ -1,0 +1,32 @@
+// A model of the caching allocator. It deals in addresses of its own and holds no bytes.
+#pragma once
+
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include "common.h"
+
+namespace npu_emu::heap {
+
+struct Segment;
+
+struct Block {
+  Segment* segment;
+  size_t address, size, requested = 0;
+  Block *previous = nullptr, *next = nullptr;
+  bool allocated = false;
+  Site site;
+};
+
+// Charges `bytes` to the stream's device. If they do not fit, Python raises the chip's error.
+Block* allocate(Stream stream, size_t bytes);
+void release(Block* block);
+
+Stream stream_of(const Block& block);
+bool could_hold(DeviceIndex device, size_t bytes);
+void empty_cache();
+std::pair<size_t, size_t> free_and_total(DeviceIndex device);
+
+c10::CachingDeviceAllocator::DeviceStats statistics(DeviceIndex device);
+void reset_statistics(DeviceIndex device, bool peaks);
+
+}  // namespace npu_emu::heap

@@ -1,0 +1,221 @@
+#include "host_call.h"
+
+#include <ATen/EmptyTensor.h>
+#include <c10/util/ScopeExit.h>
+
+#include "capture.h"
+#include "generator.h"
+#include "guard.h"
+#include "loan.h"
+#include "numerics.h"
+#include "storage.h"
+
+namespace npu_emu {
+namespace {
+
+class HostCall final : public Admission {
+ public:
+  HostCall(Entry& entry, c10::ArrayRef<IValue> arguments) : entry_(entry), rule_(entry.rule()), arguments_(arguments) {}
+
+  Stack run() {
+    const int64_t kernel = admit_call(entry_, rule_, arguments_);
+    Stack lent = lend();
+    if (!device_.is_privateuseone()) return compute(entry_, rule_, kernel, lent);  // the results stay on the host
+
+    const Stream stream = current_stream(device_.index());
+    const auto graph = capture::of(stream);
+    const auto random = lend_generator(lent, /*advance=*/!graph);
+    std::optional<order::Launch> launch;
+    if (C10_UNLIKELY(order::tracking)) launch = track_arguments(stream);
+    if (rule_.has(Rule::Synchronizes) && waits_for_device()) synchronize_stream(stream);
+    if (graph) capture::before(*graph, loans_);
+
+    Stack results;
+    {
+      const auto restore = c10::make_scope_exit([outer = std::exchange(admission, this)] { admission = outer; });
+      try {
+        results = compute(entry_, rule_, kernel, lent);
+      } catch (...) {
+        loans_.settle();  // it may have moved a storage before it threw
+        throw;
+      }
+    }
+    loans_.settle();
+    if (graph) capture::after(*graph, entry_, rule_, kernel, lent, results, random);
+    lent.clear();
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (!(rule_.host_results >> (i & 63) & 1)) take(results[i]);
+    }
+    if (launch) track_results(*launch, results);
+    return results;
+  }
+
+ private:
+  Stack lend() {
+    Stack lent;
+    lent.reserve(arguments_.size());
+    for (size_t i = 0; i < arguments_.size(); ++i) {
+      const bool written = entry_.written[i], single = arguments_[i].isTensor();
+      lent.push_back(map_tensors(arguments_[i], [&](const Tensor& tensor) {
+        if (!tensor.is_privateuseone()) {
+          has_host_tensor_ = true;
+          return tensor;
+        }
+        if (!device_.has_index()) device_ = tensor.device();
+        if (written && tensor.has_storage() && tensor.storage().nbytes() >= kHugeBytes) check_first_write(tensor);
+        return loans_.lend(tensor, written, single);
+      }));
+    }
+    if (entry_.device >= 0 && lent[entry_.device].isDevice()) {
+      device_ = lent[entry_.device].toDevice();
+      if (device_.is_privateuseone()) {
+        device_.set_index(resolve_device(device_));
+        lent[entry_.device] = Device(c10::kCPU);
+      }
+    } else if (!device_.has_index()) {
+      device_.set_index(resolve_device(device_));
+    }
+    return lent;
+  }
+
+  static void check_first_write(const Tensor& tensor) {
+    Memory* memory = memory_of(tensor);
+    if (!memory || !memory->untouched || tensor.nbytes() < kHugeBytes) return;
+    ask("host_must_hold", int64_t(tensor.nbytes()));
+    if (tensor.nbytes() >= tensor.storage().nbytes()) memory->untouched = false;
+  }
+
+  std::shared_ptr<RandomState> lend_generator(Stack& lent, bool advance) const {
+    if (entry_.generator < 0 || !rule_.has(Rule::DeviceRandom)) return nullptr;
+    IValue& slot = lent[entry_.generator];
+    const bool given = slot.isGenerator() && slot.toGenerator().defined();
+    if (given && slot.toGenerator().device().is_cpu()) return nullptr;
+    auto state = state_of(given ? slot.toGenerator() : default_generator(device_.index()));
+    slot = host_generator(*state, advance);
+    return state;
+  }
+
+  // A copy waits only if it crosses to or from the host and was not asked to be asynchronous.
+  bool waits_for_device() const {
+    return entry_.non_blocking < 0 || (has_host_tensor_ && !arguments_[entry_.non_blocking].toBool());
+  }
+
+  // A copy between devices orders the current streams of both.
+  template <class Visit>
+  void each_other_stream(Visit visit) const {
+    for (const auto& loan : loans_.all) {
+      if (loan.npu.device() != device_) visit(current_stream(loan.npu.device().index()));
+    }
+  }
+
+  order::Launch track_arguments(Stream stream) const {
+    each_other_stream([&](Stream other) { order::wait(stream, other); });
+    const auto launch = order::launch(stream, &entry_.name);
+    for (const auto& loan : loans_.all) order::touch(launch, loan.npu, loan.written);
+    each_other_stream([&](Stream other) { order::wait(other, stream); });
+    return launch;
+  }
+
+  void track_results(const order::Launch& launch, const Stack& results) const {
+    const auto& returns = entry_.op.schema().returns();
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (!returns[i].alias_info())
+        each_tensor(results[i], [&](const Tensor& result) { order::touch(launch, result, true); });
+    }
+  }
+
+  void take(IValue& result) {
+    if (result.isTensor()) {
+      result = take(std::move(result).toTensor());
+    } else if (result.isTensorList() || result.isOptionalTensorList()) {
+      auto list = result.toList();
+      for (size_t i = 0; i < list.size(); ++i) {
+        IValue item = list.extract(i);
+        take(item);
+        list.set(i, std::move(item));
+      }
+    }
+  }
+
+  Tensor take(Tensor result) {
+    if (!result.defined()) return result;
+    if (has_host_tensor_ && result.use_count() > 1) {  // a CPU tensor that was written to comes back as it is
+      for (size_t i = 0; i < arguments_.size(); ++i) {
+        if (entry_.written[i] && arguments_[i].isTensor() && arguments_[i].toTensor().is_same(result)) return result;
+      }
+    }
+    return loans_.take(std::move(result), device_.index());
+  }
+
+  // Bytes of the new results by the Meta kernel; nothing if their size depends on the data.
+  std::optional<size_t> result_bytes() const try {
+    Stack stack;
+    size_t reused = 0, returned = 0;
+    for (size_t i = 0; i < arguments_.size(); ++i) {
+      stack.push_back(map_tensors(arguments_[i], [&](const Tensor& tensor) -> Tensor {
+        if (!tensor.is_privateuseone()) return tensor;
+        if (entry_.written[i]) reused += tensor.nbytes();
+        return at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type());
+      }));
+    }
+    if (entry_.device >= 0) stack[entry_.device] = Device(c10::kMeta);
+    if (entry_.generator >= 0) stack[entry_.generator] = IValue();
+    entry_.op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::Meta), &stack);
+    for (const IValue& result : stack) each_tensor(result, [&](const Tensor& tensor) { returned += tensor.nbytes(); });
+    return returned - std::min(reused, returned);
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+
+  // Refuses results that the chip cannot hold before the host is asked for them.
+  // The CPU kernel's scratch space is not the chip's, so it never counts.
+  void admit(size_t bytes) override {
+    const auto restore = c10::make_scope_exit([outer = std::exchange(admission, nullptr)] { admission = outer; });
+    if (!results_judged_ && !heap::could_hold(device_.index(), requested_ += bytes)) {
+      results_judged_ = true;
+      const size_t needed = result_bytes().value_or(0);
+      if (!heap::could_hold(device_.index(), needed))
+        heap::release(heap::allocate(current_stream(device_.index()), needed));
+    }
+    if (bytes >= kHugeBytes) ask("host_must_hold", int64_t(bytes));
+  }
+
+  Entry& entry_;
+  const Rule& rule_;
+  c10::ArrayRef<IValue> arguments_;
+  Loans loans_;
+  Device device_{kNpu};
+  size_t requested_ = 0;
+  bool has_host_tensor_ = false, results_judged_ = false;
+};
+
+}  // namespace
+
+Stack compute(Entry& entry, const Rule& rule, int64_t kernel, const Stack& arguments) {
+  // The kernel's own inner calls are on CPU tensors, where the user's CPU autocast must not reach them.
+  const c10::impl::ExcludeDispatchKeyGuard no_cpu_autocast(DispatchKey::AutocastCPU);
+  Stack stack = arguments;
+  if (kernel) {
+    run_python_kernel(entry, kernel, stack);
+  } else if (!rule.widened || !run_widened(entry, rule.widened, stack)) {
+    try {
+      entry.call_host(stack);
+    } catch (const c10::Error& error) {
+      // The CPU may lack a kernel or a dtype that the chip has.
+      kernel = ask("rescue", entry.id(), tuple_of(arguments), std::string(error.what_without_backtrace())).toInt();
+      if (!kernel) throw;
+      run_python_kernel(entry, kernel, stack = arguments);
+    }
+  }
+  if (rule.has(Rule::ScanResults)) report_non_finite(entry, arguments, stack);
+  return stack;
+}
+
+void run_on_host(Entry& entry, Stack& stack) {
+  ensure_started();
+  Stack results = HostCall(entry, torch::jit::last(stack, entry.arguments)).run();
+  torch::jit::drop(stack, entry.arguments);
+  for (IValue& result : results) stack.push_back(std::move(result));
+}
+
+}  // namespace npu_emu

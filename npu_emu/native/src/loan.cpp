@@ -1,0 +1,192 @@
+#include "loan.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/NestedTensorImpl.h>
+#include <ATen/SparseCsrTensorImpl.h>
+#include <ATen/SparseTensorImpl.h>
+#include <ATen/quantized/QTensorImpl.h>
+#include <ATen/quantized/Quantizer.h>
+#include <c10/core/InferenceMode.h>
+
+#include "guard.h"
+#include "storage.h"
+
+namespace npu_emu {
+namespace {
+
+constexpr c10::DispatchKeySet kLazyValueKeys({DispatchKey::Conjugate, DispatchKey::Negative, DispatchKey::ZeroTensor});
+
+c10::DispatchKeySet key_on(Device device, DispatchKey functionality) {
+  const auto backend = device.is_cpu() ? c10::BackendComponent::CPUBit : c10::BackendComponent::PrivateUse1Bit;
+  return c10::DispatchKeySet(functionality) | c10::DispatchKeySet(backend);
+}
+
+bool made_of_parts(const Tensor& tensor) { return tensor.is_nested() || !tensor.has_storage(); }
+
+void copy_geometry(const Tensor& from, const Tensor& to) {
+  to.unsafeGetTensorImpl()->set_sizes_and_strides(from.sizes(), from.strides(), from.storage_offset());
+}
+
+template <class Convert>
+at::QuantizerPtr convert_quantizer(const Tensor& tensor, Convert&& convert) {
+  auto quantizer = at::get_qtensorimpl(tensor)->quantizer();
+  const auto* channels = dynamic_cast<at::PerChannelAffineQuantizer*>(quantizer.get());
+  if (!channels) return quantizer;
+  return at::make_per_channel_affine_quantizer(convert(channels->scales()), convert(channels->zero_points()),
+                                               channels->axis(), tensor.scalar_type());
+}
+
+// The same view of another storage.
+template <class Convert>
+Tensor alias(Storage storage, const Tensor& like, Convert&& convert) {
+  const Device device = storage.device();
+  Tensor result =
+      C10_UNLIKELY(like.is_quantized())
+          ? at::detail::make_tensor<at::QTensorImpl>(std::move(storage), key_on(device, DispatchKey::Quantized),
+                                                     like.dtype(), convert_quantizer(like, convert))
+          : at::detail::make_tensor<c10::TensorImpl>(
+                std::move(storage), key_on(device, DispatchKey::Dense) | (like.key_set() & kLazyValueKeys),
+                like.dtype());
+  copy_geometry(like, result);
+  return result;
+}
+
+// Gives the sparse tensor `to` the shape and the converted parts of `from`.
+template <class Convert>
+void copy_parts(const Tensor& from, const Tensor& to, Convert&& convert) {
+  if (from.is_sparse()) {
+    auto* source = static_cast<at::SparseTensorImpl*>(from.unsafeGetTensorImpl());
+    auto* target = static_cast<at::SparseTensorImpl*>(to.unsafeGetTensorImpl());
+    const Tensor indices = convert(source->indices()), values = convert(source->values());
+    target->raw_resize_(source->sparse_dim(), source->dense_dim(), from.sizes());
+    target->set_indices_and_values_unsafe(indices, values);
+    target->set_coalesced(source->coalesced());
+  } else {
+    auto* source = static_cast<at::SparseCsrTensorImpl*>(from.unsafeGetTensorImpl());
+    auto* target = static_cast<at::SparseCsrTensorImpl*>(to.unsafeGetTensorImpl());
+    target->set_layout(from.layout());
+    target->set_member_tensors(convert(source->compressed_indices()), convert(source->plain_indices()),
+                               convert(source->values()), from.sizes());
+  }
+}
+
+template <class Convert>
+Tensor rebuild(const Tensor& like, Device device, Convert&& convert) {
+  if (like.is_nested()) {
+    const auto* nested = at::native::get_nested_tensor_impl(like);
+    return at::detail::make_tensor<at::native::NestedTensorImpl>(
+        convert(nested->get_unsafe_storage_as_tensor()), nested->get_nested_sizes(), nested->get_nested_strides(),
+        nested->get_storage_offsets());
+  }
+  TORCH_CHECK(!like.is_mkldnn(), "npu-emu cannot keep an MKL-DNN tensor on the npu device");
+  const ScopedDevice scope(device.is_cpu() ? current.device : device.index());
+  const Tensor result =
+      like.is_sparse()
+          ? at::detail::make_tensor<at::SparseTensorImpl>(key_on(device, DispatchKey::Sparse), like.dtype())
+          : at::detail::make_tensor<at::SparseCsrTensorImpl>(key_on(device, DispatchKey::SparseCsr), device,
+                                                             like.layout(), like.dtype());
+  copy_parts(like, result, convert);
+  return result;
+}
+
+// A CPU kernel would read past the end and crash the interpreter.
+void check_in_bounds(const Tensor& tensor) {
+  if (tensor.numel() == 0 || tensor._is_zerotensor() || tensor.is_quantized()) return;
+  const size_t needed = tensor.is_contiguous()
+                            ? (tensor.storage_offset() + tensor.numel()) * tensor.itemsize()
+                            : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                                               tensor.storage_offset());
+  if (C10_UNLIKELY(needed > tensor.storage().nbytes()))
+    ask("unallocated", int64_t(needed), int64_t(tensor.storage().nbytes()));
+}
+
+NPU_EXPOSE(on_host, [](Tensor tensor) { return on_host(tensor); });
+NPU_EXPOSE(on_device,
+           [](Tensor tensor, int64_t device) { return Loans().take(tensor, resolve_device(Device(kNpu, device))); });
+
+}  // namespace
+
+Tensor Loans::lend(const Tensor& tensor, bool written, bool look_up) {
+  if (!tensor.is_privateuseone()) return tensor;
+  if (look_up) {
+    for (Loan& loan : all) {
+      if (loan.npu.is_same(tensor) && (loan.written || !written)) return loan.host;
+      if (loan.npu.is_same(tensor)) return loan.written = true, loan.host;
+    }
+  }
+  const auto lend_part = [&](const Tensor& part) { return lend(part, written, false); };
+  if (C10_UNLIKELY(made_of_parts(tensor))) {
+    Tensor host = rebuild(tensor, Device(c10::kCPU), lend_part);
+    return all.emplace_back(Loan{tensor, std::move(host), nullptr, written}).host;
+  }
+  check_in_bounds(tensor);
+  std::optional<c10::InferenceMode> mode;
+  if (written && tensor.is_inference() != c10::InferenceMode::is_enabled()) mode.emplace(tensor.is_inference());
+  Tensor host = alias(twin_of(tensor.storage()), tensor, lend_part);
+  // foreach and fused kernels bump the version themselves.
+  if (written && !tensor.is_inference())
+    host.unsafeGetTensorImpl()->set_version_counter(tensor.unsafeGetTensorImpl()->version_counter());
+  const auto* twin = host.storage().unsafeGetStorageImpl();
+  return all.emplace_back(Loan{tensor, std::move(host), twin, written}).host;
+}
+
+Storage Loans::storage_for(const Storage& twin, DeviceIndex device, int64_t rank) {
+  if (twin.use_count() > 1) {
+    for (const Loan& loan : all) {
+      if (loan.twin == twin.unsafeGetStorageImpl()) return loan.npu.storage();
+    }
+  }
+  return adopt(twin, device, rank);
+}
+
+Tensor Loans::take(Tensor result, DeviceIndex device) {
+  if (!result.is_cpu()) return result;
+  if (result.use_count() > 1) {
+    for (const Loan& loan : all) {
+      if (loan.host.is_same(result)) return loan.npu;
+    }
+  }
+  const auto take_part = [&](const Tensor& part) { return take(part, device); };
+  if (C10_UNLIKELY(made_of_parts(result))) return rebuild(result, Device(kNpu, device), take_part);
+  auto* impl = result.unsafeGetTensorImpl();
+  const bool only_user = result.use_count() == 1 && result.storage().use_count() == 1;
+  Storage storage = storage_for(result.storage(), device, result.dim());
+  if (only_user && !impl->autograd_meta() && !result.is_quantized() && impl->allow_tensor_metadata_change()) {
+    impl->set_storage_keep_dtype(std::move(storage));
+    impl->_change_backend_component_keys(Device(kNpu, device));
+    return result;
+  }
+  Tensor npu = alias(std::move(storage), result, take_part);
+  // A later result may share this storage.
+  if (result.storage().use_count() > 2) all.push_back({npu, result, result.storage().unsafeGetStorageImpl(), false});
+  return npu;
+}
+
+void Loans::settle() {
+  for (size_t i = 0, count = all.size(); i < count; ++i) {
+    if (!all[i].written) continue;
+    const auto [npu, host, twin, written] = all[i];  // a copy, since taking parts back can grow the list
+    const DeviceIndex device = npu.device().index();
+    const auto take_part = [&](const Tensor& part) { return take(part, device); };
+    if (!twin) {
+      if (!npu.is_nested()) copy_parts(host, npu, take_part);
+      continue;
+    }
+    auto* impl = npu.unsafeGetTensorImpl();
+    const bool was_empty = npu.storage().nbytes() == 0;
+    if (host.storage().unsafeGetStorageImpl() == twin) {
+      follow_twin(npu.storage(), host.storage());
+    } else {
+      impl->set_storage_keep_dtype(storage_for(host.storage(), device, host.dim()));
+    }
+    if (Memory* memory = was_empty ? memory_of(npu) : nullptr) memory->rank = host.dim();
+    if (npu.sizes() != host.sizes() || npu.strides() != host.strides() ||
+        npu.storage_offset() != host.storage_offset()) {
+      copy_geometry(host, npu);
+    }
+    if (npu.is_conj() != host.is_conj()) impl->_set_conj(host.is_conj());
+    if (npu.is_quantized()) at::get_qtensorimpl(npu)->set_quantizer_(convert_quantizer(host, take_part));
+  }
+}
+
+}  // namespace npu_emu

@@ -1,0 +1,118 @@
+#include "rule.h"
+
+#include <ATen/core/Generator.h>
+
+#include <map>
+#include <set>
+
+#include "composite.h"
+#include "storage.h"
+
+namespace npu_emu {
+namespace {
+
+// An operator outside aten can be deleted and another defined at its address, so the schema is part of the key.
+auto& entries = *new std::map<std::tuple<const void*, DispatchKey, std::string>, Entry>;
+auto& distinct_rules = *new std::set<Rule>;  // never freed, since another thread may be using one
+int64_t rule_epoch = 0;
+
+bool passes(const Entry& entry, const Rule& rule, c10::ArrayRef<IValue> arguments) {
+  bool fine = !rule.has(Rule::Inspect);
+  DeviceIndex device = -1;
+  for (size_t i = 0; fine && i < arguments.size(); ++i) {
+    const int64_t allowed = rule.allowed[i];
+    if (allowed != -1 && arguments[i].isInt()) fine = allowed >> (arguments[i].toInt() & 63) & 1;
+    each_tensor(arguments[i], [&](const Tensor& tensor) {
+      if (!tensor.is_privateuseone()) {
+        fine &= !rule.has(Rule::SameDevice) ||
+                (tensor.is_cpu() &&
+                 ((tensor.dim() == 0 ? rule.host_scalars | rule.host_tensors : rule.host_tensors) >> (i & 63) & 1));
+        return;
+      }
+      const DeviceIndex index = tensor.device().index();
+      fine &= (allowed >> int(tensor.scalar_type()) & 1) && tensor.dim() <= rule.max_rank;
+      fine &= device < 0 || device == index || !rule.has(Rule::SameDevice);
+      device = index;
+      if (const Memory* memory = rule.has(Rule::BaseFormats) ? memory_of(tensor) : nullptr)
+        fine &= !memory->internal_format;
+    });
+  }
+  if (entry.generator >= 0 && rule.has(Rule::DeviceRandom) && arguments[entry.generator].isGenerator()) {
+    const auto generator = arguments[entry.generator].toGenerator();
+    fine &= !generator.defined() || generator.device().type() == kNpu;
+  }
+  return fine;
+}
+
+// Python has None for an undefined tensor, and sends lists as tuples because an empty list has no type.
+IValue conform(const IValue& value, const c10::TypePtr& type) {
+  if (value.isNone() && type->kind() == c10::TypeKind::TensorType) return Tensor();
+  if (!value.isTuple() || type->kind() != c10::TypeKind::ListType) return value;
+  c10::impl::GenericList list(type->containedType(0));
+  for (const IValue& item : value.toTupleRef().elements()) list.push_back(conform(item, type->containedType(0)));
+  return list;
+}
+
+NPU_EXPOSE(forget_rules, [] {
+  Lock lock(state_mutex());
+  ++rule_epoch;
+  for (auto& [key, entry] : entries) entry.cached = nullptr;
+});
+NPU_EXPOSE(as_number, [](IValue value) { return value; });  // a dtype arrives as its ScalarType
+
+}  // namespace
+
+Entry::Entry(const c10::OperatorHandle& handle, DispatchKey key)
+    : op(handle),
+      host_key(key),
+      name(c10::toString(handle.operator_name())),
+      arguments(handle.schema().arguments().size()),
+      results(handle.schema().returns().size()) {
+  for (const auto& argument : handle.schema().arguments()) {
+    const auto& type = argument.type();
+    const auto kind = (type->kind() == c10::TypeKind::OptionalType ? type->containedType(0) : type)->kind();
+    if (kind == c10::TypeKind::GeneratorType) generator = written.size();
+    if (kind == c10::TypeKind::DeviceObjType) device = written.size();
+    if (argument.name() == "non_blocking") non_blocking = written.size();
+    written.push_back(argument.alias_info() && argument.alias_info()->isWrite());
+  }
+}
+
+const Rule& Entry::rule() {
+  if (const Rule* known = cached.load(std::memory_order_acquire); C10_LIKELY(known)) return *known;
+  const int64_t epoch = (Lock(state_mutex()), rule_epoch);
+  const auto answer = ask("rule", id()).toTuple();
+  const auto& fields = answer->elements();
+  Rule fresh{fields[0].toInt(), fields[1].toInt(), fields[2].toInt(), fields[3].toInt(),
+             fields[4].toInt(), fields[5].toInt(), fields[6].toInt(), {}};
+  for (const IValue& mask : fields[7].toTupleRef().elements()) fresh.allowed.push_back(mask.toInt());
+  TORCH_INTERNAL_ASSERT(fresh.allowed.size() == arguments);
+  Lock lock(state_mutex());
+  const Rule& kept = *distinct_rules.insert(std::move(fresh)).first;
+  if (epoch == rule_epoch) cached = &kept;
+  return kept;
+}
+
+Entry& entry_for(const c10::OperatorHandle& op, DispatchKey host_key) {
+  const bool permanent = op.operator_name().name.starts_with("aten::");
+  std::string schema = permanent ? "" : c10::toString(op.schema());
+  Lock lock(state_mutex());
+  Entry& entry = entries.try_emplace({&op.schema(), host_key, std::move(schema)}, op, host_key).first->second;
+  if (!permanent) entry.op = op;
+  return entry;
+}
+
+int64_t admit_call(Entry& entry, const Rule& rule, c10::ArrayRef<IValue> arguments) {
+  if (C10_LIKELY(passes(entry, rule, arguments)) || is_quiet()) return rule.kernel;
+  return ask("inspect", entry.id(), tuple_of(arguments.vec())).toInt();
+}
+
+void run_python_kernel(const Entry& entry, int64_t kernel, Stack& stack) {
+  const auto results = ask("compute", entry.id(), kernel, tuple_of(torch::jit::pop(stack, entry.arguments))).toTuple();
+  const auto& returns = entry.op.schema().returns();
+  TORCH_CHECK(results->size() == returns.size(), "The kernel of ", entry.name, " gave ", results->size(),
+              " results, not ", returns.size());
+  for (size_t i = 0; i < returns.size(); ++i) stack.push_back(conform(results->elements()[i], returns[i].type()));
+}
+
+}  // namespace npu_emu

@@ -1,0 +1,45 @@
+// Operators and their rules. A rule says which calls need no second look; Python judges all others.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "common.h"
+
+namespace npu_emu {
+
+// Python writes these fields in order (`core.encoding`). Masks have one bit per argument or result.
+struct Rule {
+  enum Flag { Inspect = 1, SameDevice = 2, BaseFormats = 4, Synchronizes = 8, DeviceRandom = 16, ScanResults = 32 };
+
+  int64_t flags, kernel, max_rank, host_scalars, host_tensors, host_results, widened;
+  std::vector<int64_t> allowed;  // per argument, a bit for each dtype or enum value
+
+  bool has(Flag flag) const { return flags & flag; }
+  auto operator<=>(const Rule&) const = default;
+};
+
+// One overload for one layout. Entries are never freed.
+struct Entry {
+  c10::OperatorHandle op;
+  DispatchKey host_key;
+  std::string name;
+  size_t arguments, results;
+  std::vector<bool> written;
+  int generator = -1, non_blocking = -1, device = -1;  // positions of those arguments
+  std::atomic<const Rule*> cached{nullptr};
+
+  Entry(const c10::OperatorHandle& handle, DispatchKey key);
+  const Rule& rule();
+  void call_host(Stack& stack) const { op.redispatchBoxed(c10::DispatchKeySet(host_key), &stack); }
+  IValue id() const { return tuple(name, c10::toString(host_key)); }
+};
+
+Entry& entry_for(const c10::OperatorHandle& op, DispatchKey host_key);
+
+// Applies the rule to a call, asking Python where it must. Returns the Python kernel to run, or 0.
+int64_t admit_call(Entry& entry, const Rule& rule, c10::ArrayRef<IValue> arguments);
+
+// Runs a Python kernel on the arguments at the top of the stack.
+void run_python_kernel(const Entry& entry, int64_t kernel, Stack& stack);
+
+}  // namespace npu_emu

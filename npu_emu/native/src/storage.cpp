@@ -1,0 +1,179 @@
+// The device allocator: bytes come from the host, and their cost is charged to the heap model.
+#include "storage.h"
+
+#include <ATen/EmptyTensor.h>
+#include <c10/core/CPUAllocator.h>
+#include <sys/mman.h>
+
+#include <cstring>
+
+#include "guard.h"
+
+namespace npu_emu {
+
+constinit thread_local Admission* admission = nullptr;
+
+namespace {
+
+constexpr size_t kAdmissionBytes = size_t{1} << 20;
+
+// Stands in for the CPU allocator, which is the only place that sees a kernel's results before they exist.
+struct WatchedCpuAllocator final : c10::Allocator {
+  c10::Allocator* host = c10::GetCPUAllocator();
+
+  c10::DataPtr allocate(size_t bytes) override {
+    if (bytes >= kAdmissionBytes && admission) admission->admit(bytes);
+    return host->allocate(bytes);
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return host->raw_deleter(); }
+  void copy_data(void* to, const void* from, size_t bytes) const override { host->copy_data(to, from, bytes); }
+};
+WatchedCpuAllocator* cpu_allocator = nullptr;
+
+// Huge blocks are address space only until they are written, so a chip larger than the host can be filled.
+c10::DataPtr host_bytes(size_t bytes) {
+  if (bytes < kHugeBytes) return cpu_allocator->host->allocate(bytes);
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (data == MAP_FAILED) ask("host_exhausted", int64_t(bytes));
+  return c10::InefficientStdFunctionContext::makeDataPtr(
+      data, [bytes](void* start) { munmap(start, bytes); }, c10::kCPU);
+}
+
+std::unique_ptr<Memory> charge(DeviceIndex device, size_t bytes) {
+  auto memory = std::make_unique<Memory>();
+  mark_device_used(device);
+  if (bytes) {
+    memory->block = heap::allocate(current_stream(device), bytes);
+    if (order::tracking) order::allocated(*memory);
+  }
+  return memory;
+}
+
+c10::DataPtr own(std::unique_ptr<Memory> memory, Storage twin, DeviceIndex device) {
+  void* data = twin.nbytes() ? twin.mutable_data() : nullptr;
+  memory->twin = std::move(twin);
+  return {data, memory.release(), Memory::release, Device(kNpu, device)};
+}
+
+struct Allocator final : c10::DeviceAllocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    const DeviceIndex device = resolve_device(Device(kNpu));
+    auto memory = charge(device, bytes);
+    memory->untouched = bytes >= kHugeBytes;
+    return own(std::move(memory), Storage(Storage::use_byte_size_t(), bytes, host_bytes(bytes), cpu_allocator, true),
+               device);
+  }
+  void copy_data(void* to, const void* from, size_t bytes) const override { std::memcpy(to, from, bytes); }
+
+  bool initialized() override { return started; }
+  void emptyCache(c10::MempoolId_t) override { heap::empty_cache(); }
+  void recordStream(const c10::DataPtr& data, Stream stream) override { order::record_stream(memory_of(data), stream); }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex device) override {
+    return heap::statistics(device);
+  }
+  void resetAccumulatedStats(DeviceIndex device) override { heap::reset_statistics(device, false); }
+  void resetPeakStats(DeviceIndex device) override { heap::reset_statistics(device, true); }
+  std::pair<size_t, size_t> getMemoryInfo(DeviceIndex device) override { return heap::free_and_total(device); }
+};
+
+// Both factories end in dtype, layout, device and pin_memory, starting at `options`.
+template <class Make>
+void make_empty(Stack& stack, size_t count, size_t options, Make make) {
+  const auto arguments = torch::jit::last(stack, count);
+  TORCH_CHECK(!arguments[options + 3].toOptional<bool>().value_or(false), "Only dense CPU tensors can be pinned");
+  const ScopedDevice scope(resolve_device(arguments[options + 2].toOptional<Device>().value_or(Device(kNpu))));
+  Tensor result = make(arguments, c10::dtype_or_default(arguments[options].toOptional<at::ScalarType>()));
+  memory_of(result)->rank = result.dim();
+  torch::jit::drop(stack, count);
+  stack.emplace_back(std::move(result));
+}
+
+constexpr c10::DispatchKeySet kDenseNpu(DispatchKey::PrivateUse1);
+
+NPU_EXPOSE(install_allocators, [] {
+  c10::SetAllocator(kNpu, device_allocator());
+  c10::SetCPUAllocator(cpu_allocator = new WatchedCpuAllocator);
+});
+NPU_EXPOSE(storage_layout, [](Tensor tensor) {
+  const Memory* memory = memory_of(tensor);
+  return memory ? tuple(int64_t(memory->format), int64_t(memory->rank)) : tuple(int64_t(-1), tensor.dim());
+});
+NPU_EXPOSE(set_storage_layout, [](Tensor tensor, int64_t format, int64_t rank, bool internal) {
+  if (Memory* memory = memory_of(tensor))
+    std::tie(memory->format, memory->rank, memory->internal_format) = std::tie(format, rank, internal);
+});
+NPU_EXPOSE(has_internal_format, [](Tensor tensor) { return memory_of(tensor) && memory_of(tensor)->internal_format; });
+NPU_EXPOSE(follow_twin, [](Tensor tensor) { follow_twin(tensor.storage(), twin_of(tensor.storage())); });
+
+}  // namespace
+
+Memory::~Memory() {
+  if (history) order::freed(*this);
+  if (block) heap::release(block);
+}
+
+c10::Allocator* device_allocator() {
+  static auto* allocator = new Allocator;
+  return allocator;
+}
+
+Storage twin_of(const Storage& storage) {
+  if (const Memory* memory = memory_of(storage.data_ptr())) return memory->twin;
+  auto borrowed =
+      c10::InefficientStdFunctionContext::makeDataPtr(storage.mutable_data(), [storage](void*) {}, c10::kCPU);
+  return Storage(Storage::use_byte_size_t(), storage.nbytes(), std::move(borrowed));
+}
+
+Storage adopt(Storage twin, DeviceIndex device, int64_t rank) {
+  const size_t bytes = twin.nbytes();
+  auto memory = charge(device, bytes);
+  memory->rank = rank;
+  return Storage(Storage::use_byte_size_t(), bytes, own(std::move(memory), std::move(twin), device), device_allocator(),
+                 true);
+}
+
+void follow_twin(const Storage& storage, const Storage& twin) {
+  Memory* memory = memory_of(storage.data_ptr());
+  if (!memory || (storage.nbytes() == twin.nbytes() && (storage.data() == twin.data() || !twin.nbytes()))) return;
+  const bool resized = storage.nbytes() != twin.nbytes();
+  const Device device = storage.device();
+  // The pointer goes first: the old bytes are gone even if the charge for the new ones is refused.
+  storage.mutable_data_ptr().release_context();
+  storage.set_data_ptr_noswap({twin.mutable_data(), memory, Memory::release, device});
+  storage.set_nbytes(twin.nbytes());
+  if (!resized) return;
+  const auto replaced = charge(device.index(), twin.nbytes());
+  std::swap(memory->block, replaced->block);
+  order::swap_histories(*memory, *replaced);
+}
+
+void resize_storage(const Storage& storage, size_t bytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  const ScopedDevice scope(storage.device().index());
+  auto data = device_allocator()->allocate(bytes);
+  if (const size_t kept = std::min(bytes, storage.nbytes())) std::memcpy(data.get(), storage.data(), kept);
+  storage.set_data_ptr_noswap(std::move(data));
+  storage.set_nbytes(bytes);
+}
+
+void empty(Stack& stack) {
+  make_empty(stack, 6, 1, [](c10::ArrayRef<IValue> arguments, at::ScalarType dtype) {
+    return at::detail::empty_generic(arguments[0].toDimVector(), device_allocator(), kDenseNpu, dtype,
+                                     arguments[5].toOptional<c10::MemoryFormat>());
+  });
+}
+
+void empty_strided(Stack& stack) {
+  make_empty(stack, 6, 2, [](c10::ArrayRef<IValue> arguments, at::ScalarType dtype) {
+    return at::detail::empty_strided_generic(arguments[0].toDimVector(), arguments[1].toDimVector(), device_allocator(),
+                                             kDenseNpu, dtype);
+  });
+}
+
+void record_stream(Stack& stack) {
+  const Stream stream = torch::jit::pop(stack).toStream();
+  TORCH_CHECK(stream.device_type() == kNpu, "Expected a npu stream, but got: ", stream);
+  order::record_stream(memory_of(torch::jit::pop(stack).toTensor()), stream);
+}
+
+}  // namespace npu_emu

@@ -1,0 +1,54 @@
+// Device storage. Each npu storage owns a CPU storage over the same bytes, its twin.
+#pragma once
+
+#include "common.h"
+#include "heap.h"
+#include "order.h"
+
+namespace npu_emu {
+
+constexpr size_t kHugeBytes = size_t{256} << 20;  // from here on, the host's own memory is a concern
+
+// The context of an npu DataPtr.
+struct Memory {
+  Storage twin;
+  heap::Block* block = nullptr;  // its charge against the chip
+  int32_t rank = 1;              // of the tensor that it was made for
+  int32_t format = -1;           // set by Python; -1 leaves it to follow from the rank
+  bool internal_format = false;
+  std::atomic<bool> untouched{false};
+  std::unique_ptr<order::History> history;
+
+  ~Memory();
+  static void release(void* context) { delete static_cast<Memory*>(context); }
+};
+
+// Null for bytes that belong to somebody else: from_blob, DLPack, a slice of a storage.
+inline Memory* memory_of(const c10::DataPtr& data) { return data.cast_context<Memory>(Memory::release); }
+inline Memory* memory_of(const Tensor& tensor) {
+  return tensor.has_storage() ? memory_of(tensor.storage().data_ptr()) : nullptr;
+}
+
+Storage twin_of(const Storage& storage);
+
+// Makes a CPU storage the twin of a new npu storage, and charges it.
+Storage adopt(Storage twin, DeviceIndex device, int64_t rank);
+
+// Catches up with a twin that was resized or moved.
+void follow_twin(const Storage& storage, const Storage& twin);
+
+c10::Allocator* device_allocator();
+void resize_storage(const Storage& storage, size_t bytes);
+
+// While one is set, this thread's large CPU allocations go to it first, and it may refuse them by throwing.
+struct Admission {
+  virtual void admit(size_t bytes) = 0;
+};
+extern constinit thread_local Admission* admission;
+
+// The factories and methods that no CPU kernel can stand in for. They take and leave a boxed stack.
+void empty(Stack& stack);
+void empty_strided(Stack& stack);
+void record_stream(Stack& stack);
+
+}  // namespace npu_emu

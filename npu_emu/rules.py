@@ -1,0 +1,220 @@
+"""The small frozen values that hooks take and return."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
+
+from npu_emu import findings
+from npu_emu.findings import Confidence, Kind
+
+if TYPE_CHECKING:
+    import torch
+
+Layout = Literal["dense", "sparse_coo", "sparse_csr", "quantized", "nested"]
+
+Kernel = Callable[..., Any]
+"""Takes an operator's arguments as its schema orders them, defaults filled in, and returns its results.
+
+It gets CPU tensors over the device's own bytes. Only for an operator that autograd differentiates through its
+pieces, such as `aten::matmul`, does it get the npu tensors. Kernels are remembered by identity, so do not make a
+new function for each call.
+"""
+
+
+@dataclass(frozen=True)
+class Operator:
+    """One overload, on tensors of one layout."""
+
+    name: str
+    """Such as `aten::add.Tensor`."""
+    layout: Layout
+    schema: torch.FunctionSchema = field(compare=False)
+    composite: bool = field(compare=False)
+    """Whether torch can express it by other operators."""
+
+    @property
+    def arguments(self) -> list[str]:
+        return [argument.name for argument in self.schema.arguments]
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of an operator, as a check sees it. `call["self"]` is the argument of that name."""
+
+    op: Operator
+    arguments: Mapping[str, Any]
+    warn: Callable[[str], None]
+    """Prints one of torch_npu's C++ warnings: once, on stderr."""
+    _evidence: Check | Rule
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments[name]
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each tensor with the name of its argument, members of lists included."""
+        for name, value in self.arguments.items():
+            for item in value if isinstance(value, list) else [value]:
+                if hasattr(item, "is_cpu"):
+                    yield name, item
+
+    def note(self, kind: Kind, message: str) -> None:
+        """Leave a finding, with the evidence of the check that is running."""
+        evidence = self._evidence
+        findings.report(
+            kind,
+            self.op.name,
+            message,
+            confidence=evidence.confidence or "unknown",
+            source=evidence.source or "",
+            advice=evidence.advice,
+        )
+
+    def refuse(self, error: Exception) -> None:
+        """Fail the call as the chip does, leaving an `error` finding."""
+        self.note("error", str(error))
+        raise Refusal(error)
+
+
+class Refusal(Exception):
+    """Carries a deliberate refusal out of a plugin, so that it is not taken for a bug in the plugin."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """Which tensors of a call may be off its npu device. Two different npu devices never mix."""
+
+    host_scalars: bool = False
+    """Whether any argument may be a 0-dim CPU tensor."""
+    host_arguments: Collection[str] = ()
+    """Arguments that may be CPU tensors of any shape."""
+
+    def allows(self, argument: str, tensor: torch.Tensor) -> bool:
+        return tensor.is_cpu and (argument in self.host_arguments or (self.host_scalars and tensor.dim() == 0))
+
+
+@dataclass(frozen=True)
+class Check:
+    """A look at a call's arguments.
+
+    `judge` may refuse the call, leave a finding, or return a kernel to run in place of the usual one. It runs for
+    every call unless one of the `when_` conditions is given. Those are tested natively, so other calls cost nothing.
+    """
+
+    judge: Callable[[Call], Kernel | None]
+    summary: str = ""
+    """One line for `npu-emu explain`."""
+
+    when_outside: Mapping[str, Collection[Any]] | None = None
+    """Argument name to its unremarkable dtypes or memory formats. A tensor counts by its dtype, and only on the npu."""
+    when_rank_above: int | None = None
+    when_mixed: Mixing | None = None
+    """When tensors are on different devices in a way that this does not allow."""
+    when_internal_format: bool = False
+    when_host_generator: bool = False
+    only_notes: bool = False
+    """Set this if `judge` does nothing but leave findings. It is then skipped while nobody listens."""
+
+    source: str | None = None
+    confidence: Confidence | None = None
+    advice: str | None = None
+    plugin: str | None = None
+    """Filled in by the core."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """What a chip does with an operator. A field left at `None` is left to other plugins."""
+
+    where: Literal["device", "cpu", "nowhere", "pieces"] | None = None
+    """On the chip, on the CPU as a fallback, not at all, or as the operators that torch composes it of."""
+    warning: str | None = None
+    """Printed the first time that the operator runs."""
+    refusal: Callable[[], Exception] | None = None
+    """Makes the error for `where="nowhere"`."""
+
+    checks: Mapping[str, Check | None] = field(default_factory=dict)
+    """Merged by name and run in the order of their names' first appearance. `None` removes another plugin's check."""
+    kernel: Kernel | None = None
+    """Computes the result in place of torch's CPU kernel."""
+    synchronizes: bool | None = None
+    """Whether the host waits for the stream, as it must to learn a value or a size."""
+    host_results: Collection[int] | None = None
+    """Positions of results that belong on the CPU."""
+
+    source: str | None = None
+    confidence: Confidence | None = None
+    advice: str | None = None
+    plugin: str | None = None
+    """Filled in by the core."""
+
+
+EventKind = Literal[
+    "set_device",
+    "restore_device",
+    "set_stream",
+    "restore_stream",
+    "create_event",
+    "record_event",
+    "wait_event",
+    "query_event",
+    "synchronize_event",
+    "destroy_event",
+    "time_events",
+    "query_stream",
+    "synchronize_stream",
+    "synchronize_device",
+    "seed_generator",
+    "seek_generator",
+]
+EVENT_KINDS: tuple[EventKind, ...] = get_args(EventKind)  # in the order of `Signal` in guard.h
+
+
+@dataclass(frozen=True)
+class RuntimeEvent:
+    """A step that the device guard is about to take, or for `restore_` and `destroy_` kinds has taken."""
+
+    kind: EventKind
+    device: int
+    stream: int | None = None
+    """The stream's id on that device; 0 is the default stream."""
+    event: int | None = None
+    """A number for the event, unique in the process."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuardRule:
+    """How devices, streams and events behave. A field left at `None` is left to other plugins."""
+
+    device_count: int | None = None
+    streams_per_pool: int | None = None
+    priorities: Sequence[int] | None = None
+    """Stream priorities from lowest to highest, each with a pool. Others are clamped."""
+    invalid_device: Callable[[int], Exception] | None = None
+    """Makes the error for a device index beyond the count."""
+    foreign_stream: Callable[[int, int], Exception] | None = None
+    """Makes the error for recording an event of one device on a stream of another, given both indices."""
+    watchers: Mapping[str, Callable[[RuntimeEvent], None] | None] = field(default_factory=dict)
+    """Merged by name. Each sees every event and may refuse it by raising; a restore or a destroy cannot be refused."""
+    plugin: str | None = None
+    """Filled in by the core."""
+
+
+_Answer = TypeVar("_Answer", Rule, GuardRule)
+
+
+def merge(kind: type[_Answer], answers: Sequence[_Answer]) -> _Answer:
+    """Join answers, given highest rank first, field by field and mappings key by key."""
+    merged: dict[str, Any] = {}
+    for each in fields(kind):
+        values = [value for answer in answers if (value := getattr(answer, each.name)) is not None]
+        if values and isinstance(values[0], Mapping):
+            joined = {key: value for mapping in reversed(values) for key, value in mapping.items()}
+            merged[each.name] = {key: value for key, value in joined.items() if value is not None}
+        elif values:
+            merged[each.name] = values[0]
+    return kind(**merged)

@@ -1,0 +1,210 @@
+"""`torch.npu`'s streams and events. They are torch's own classes underneath, so all roads lead to one guard."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from npu_emu import findings
+from npu_emu.core import session as sessions
+from npu_emu.errors import ErrorCode, error_suffix
+from npu_emu.native import library
+from npu_emu.runtime import devices
+from npu_emu.runtime.devices import DeviceLike
+
+_NPU = torch._C._autograd.DeviceType.PrivateUse1.value
+
+# A stream's id is its pool's number, from 1, times this, plus its place in the pool. The default stream is 0.
+_POOL_SPAN = 1 << 12
+_SYNC_LAUNCH_POOL = 15
+_HANDLE_BASE = 0x7E0000000000
+
+_turns: defaultdict[tuple[int, int], Iterator[int]] = defaultdict(itertools.count)
+_turns_lock = threading.Lock()
+
+
+def _next_in_pool(device: int, pool: int, size: int) -> int:
+    with _turns_lock:
+        return pool * _POOL_SPAN + next(_turns[device, pool]) % size
+
+
+@library.handler("pool_stream")
+def _pool_stream(device: int, priority: int) -> int:
+    guard = sessions.current().guard
+    priorities = list(guard.priorities or [0])
+    nearest = min(priorities, key=lambda each: abs(each - priority))
+    return _next_in_pool(device, 1 + priorities.index(nearest), guard.streams_per_pool or 1)
+
+
+@library.handler("stream_handle")
+def handle_of(device: int, stream_id: int) -> int:
+    """A number that stands in for the stream's `aclrtStream` pointer."""
+    return _HANDLE_BASE + (device << 24) + (stream_id << 4)
+
+
+class Stream(torch.Stream):
+    """A queue of work on a device. A lower `priority` number is more urgent."""
+
+    def __new__(cls, device: DeviceLike = None, priority: int = 0, **identity: int) -> Stream:
+        if not identity.get("device_type"):
+            with devices.DeviceContext(device):
+                index = devices.current_device()
+            identity = {"stream_id": cls._new_id(index, priority), "device_index": index, "device_type": _NPU}
+        return super().__new__(cls, **identity)
+
+    _new_id = staticmethod(_pool_stream)
+
+    @property
+    def npu_stream(self) -> int:
+        return handle_of(self.device_index, self.stream_id)
+
+    @property
+    def priority(self) -> int:
+        priorities = sessions.current().guard.priorities or [0]
+        pool = self.stream_id // _POOL_SPAN
+        return priorities[pool - 1] if 0 < pool <= len(priorities) else 0
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        priorities = sessions.current().guard.priorities or [0]
+        return priorities[0], priorities[-1]
+
+    def wait_event(self, event: torch.Event) -> None:
+        event.wait(self)
+
+    def record_event(self, event: torch.Event | None = None) -> torch.Event:
+        event = Event() if event is None else event
+        event.record(self)
+        return event
+
+    def set_data_preprocess_stream(self, is_data_preprocess_stream: bool = False) -> None:
+        """A hint for the host's task queue, which changes no result."""
+
+    @property
+    def _as_parameter_(self) -> ctypes.c_void_p:
+        return ctypes.c_void_p(self.npu_stream)
+
+    def __repr__(self) -> str:
+        return f"<torch_npu.npu.{type(self).__name__} device={self.device} npu_stream={self.npu_stream:#x}>"
+
+
+class SyncLaunchStream(Stream):
+    """A stream whose launches skip the host's task queue."""
+
+    @staticmethod
+    def _new_id(device: int, priority: int) -> int:
+        return _next_in_pool(device, _SYNC_LAUNCH_POOL, sessions.current().profile.sync_launch_streams)
+
+
+class ExternalStream(Stream):
+    """The stream behind a handle that `npu_stream` gave out."""
+
+    def __new__(cls, stream_ptr: int, device: DeviceLike = None) -> ExternalStream:
+        index, offset = divmod(stream_ptr - _HANDLE_BASE, 1 << 24)
+        if not 0 <= index < devices.device_count() or offset % 16:
+            raise findings.gap("torch.npu.ExternalStream", "A stream that was made outside torch is not emulated.")
+        return super().__new__(cls, stream_id=offset >> 4, device_index=index, device_type=_NPU)  # type: ignore[return-value]
+
+
+class Event(torch.Event):
+    """A point in a stream's work. It comes into being when it is first recorded."""
+
+    def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Event:
+        return super().__new__(cls, device=torch.device("npu"), enable_timing=enable_timing, blocking=blocking)
+
+    @property
+    def npu_event(self) -> int:
+        return self.event_id
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        super().record(current_stream() if stream is None else stream)
+
+    def wait(self, stream: torch.Stream | None = None) -> None:
+        super().wait(current_stream() if stream is None else stream)
+
+    def ipc_handle(self) -> bytes:
+        raise findings.gap("torch.npu.Event.ipc_handle", "Sharing an event between processes is not emulated.")
+
+    @property
+    def _as_parameter_(self) -> ctypes.c_void_p:
+        return ctypes.c_void_p(self.npu_event)
+
+    def __repr__(self) -> str:
+        return f"<torch_npu.npu.{type(self).__name__} {f'{self.npu_event:#x}' if self.npu_event else 'uninitialized'}>"
+
+
+class ExternalEvent(Event):
+    """An event that a graph's own streams and outside ones may both use."""
+
+    def __new__(cls) -> ExternalEvent:
+        return super().__new__(cls)  # type: ignore[return-value]
+
+    def reset(self, stream: torch.Stream | None = None) -> None:
+        """Work has finished by the time that it is launched, so there is no pending state to clear."""
+
+
+def by_id(device: int, stream_id: int) -> Stream:
+    return Stream(stream_id=stream_id, device_index=device, device_type=_NPU)
+
+
+def _existing_index(device: DeviceLike) -> int:
+    index = devices.index_of(device, optional=True)
+    if index < 0:
+        return devices.current_device()
+    sessions.start()
+    if index >= (count := devices.device_count()):
+        raise RuntimeError(
+            f"Invalid device_index : {index}, valid device_index range is [0, {count}){error_suffix('PTA', ErrorCode.VALUE)}"
+        )
+    return index
+
+
+def current_stream(device: DeviceLike = None) -> Stream:
+    index = _existing_index(device)
+    return by_id(index, library.call("current_stream", index))
+
+
+def default_stream(device: DeviceLike = None) -> Stream:
+    return by_id(_existing_index(device), 0)
+
+
+def set_stream(stream: torch.Stream | None) -> None:
+    """Make a stream current on its device, and that device current."""
+    if stream is None:
+        return
+    previous = devices.exchange_device(stream.device_index)
+    try:
+        library.call("exchange_stream", stream.device_index, stream.stream_id)
+    except BaseException:
+        devices.restore_device(previous)
+        raise
+
+
+class StreamContext:
+    """Makes a stream current for a block. With `None` it does nothing."""
+
+    def __init__(self, stream_ctx: torch.Stream | None) -> None:
+        self.stream = stream_ctx
+        self._entered: list[tuple[int, Stream]] = []
+
+    def __enter__(self) -> None:
+        if self.stream is not None:
+            before = devices.current_device(), current_stream(self.stream.device_index)
+            set_stream(self.stream)
+            self._entered.append(before)
+
+    def __exit__(self, *exception: Any) -> None:
+        if self.stream is not None:
+            device, stream = self._entered.pop()
+            library.call("restore_stream", stream.device_index, stream.stream_id)
+            devices.restore_device(device)
+
+
+def stream(stream: torch.Stream | None) -> StreamContext:
+    return StreamContext(stream)

@@ -1,0 +1,1 @@
+"""Chip profiles: their schema, their files and their tables."""

@@ -1,0 +1,185 @@
+"""From what a user calls a chip to its validated profile."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from npu_emu.errors import ProfileError, did_you_mean
+from npu_emu.findings import Confidence
+from npu_emu.soc import document, tables
+from npu_emu.soc.profile import FORMAT, Evidence, Facts, Profile, Size, Version
+
+MAX_EXTENDS = 32
+
+_HEADER_TYPES = {"format": int, "name": str, "extends": str, "aliases": tuple[str, ...], "variants": dict[str, Any]}
+_FACT_TYPES = {each.name: each.type for each in msgspec.structs.fields(Facts)}
+
+Sourced = dict[str, tuple[Any, Evidence]]
+
+
+@dataclass
+class _File:
+    """One profile file, validated but not yet joined with what it extends."""
+
+    path: Path
+    name: str
+    extends: str | None = None
+    aliases: tuple[str, ...] = ()
+    facts: Sourced = field(default_factory=dict)
+    variants: dict[str, Sourced] = field(default_factory=dict)
+
+
+def _convert(path: Path, key: str, value: Any, kind: Any) -> Any:
+    def decode(target: type, value: Any) -> Any:
+        if target is Path:
+            table = path.parent / Path(value).expanduser()
+            if not table.is_file():
+                raise ValueError(f"There is no file {table}")
+            return table
+        assert issubclass(target, Size | Version)
+        return target.parse(value)
+
+    try:
+        return msgspec.convert(value, kind, strict=False, dec_hook=decode)
+    except msgspec.ValidationError as error:
+        raise ProfileError(f"{path}: key {key!r}: {error}.") from None
+
+
+def _check_keys(path: Path, given: Iterable[Any], valid: Iterable[str], within: str = "") -> None:
+    for key in given:
+        if key not in valid:
+            raise ProfileError(f"{path}: unknown key '{within}{key}'.{did_you_mean(str(key), valid)}")
+
+
+def _unwrap(path: Path, key: str, value: Any, default: Evidence) -> tuple[Any, Evidence]:
+    """A fact is a bare value or a mapping of `value`, `source` and `confidence`."""
+    if not isinstance(value, dict) or not value.keys() & {"value", "source", "confidence"}:
+        return value, default
+    _check_keys(path, value, ("value", "source", "confidence"), f"{key}.")
+    if "value" not in value:
+        raise ProfileError(f"{path}: key {key!r} has no 'value'.")
+    source = _convert(path, f"{key}.source", value.get("source", default.source), str)
+    confidence = _convert(path, f"{key}.confidence", value.get("confidence", default.confidence), Confidence)
+    return value["value"], Evidence(source, confidence)
+
+
+def _facts(path: Path, given: Mapping[str, Any], default: Evidence, within: str = "") -> Sourced:
+    _check_keys(path, given, _FACT_TYPES, within)
+    unwrapped = {key: _unwrap(path, within + key, value, default) for key, value in given.items()}
+    return {
+        key: (_convert(path, within + key, value, _FACT_TYPES[key]), evidence)
+        for key, (value, evidence) in unwrapped.items()
+    }
+
+
+def _parse(path: Path) -> _File:
+    given = document.read(path)
+    if (number := _convert(path, "format", given.get("format", FORMAT), int)) != FORMAT:
+        raise ProfileError(f"{path}: key 'format': this npu-emu reads format {FORMAT}, not {number}.")
+    _check_keys(path, given, _HEADER_TYPES | _FACT_TYPES)
+    unsourced = Evidence(str(path), "unknown")
+    given["variants"], variant_evidence = _unwrap(path, "variants", given.get("variants", {}), unsourced)
+    if isinstance(given.get("extends"), int):  # extends: 950
+        given["extends"] = str(given["extends"])
+    header = {key: _convert(path, key, given.pop(key), kind) for key, kind in _HEADER_TYPES.items() if key in given}
+    variants = {
+        name: _facts(
+            path,
+            {"device_name": name} | _convert(path, f"variants.{name}", facts, dict[str, Any]),
+            variant_evidence,
+            f"variants.{name}.",
+        )
+        for name, facts in header["variants"].items()
+    }
+    facts = _facts(path, given, unsourced)
+    return _File(path, header.get("name", path.stem), header.get("extends"), header.get("aliases", ()), facts, variants)
+
+
+@cache
+def _shipped() -> tuple[_File, ...]:
+    return tuple(_parse(path) for path in sorted(tables.SOCS.glob("[!_]*.yaml")))
+
+
+class Catalog:
+    """The chips that have names: the shipped ones, and those that plugins add."""
+
+    def __init__(self, further: Callable[[], Iterable[str | os.PathLike[str]]] = tuple) -> None:
+        self._further = further
+
+    def _files(self) -> Iterator[_File]:
+        # Plugins come last and lazily: most runs name a shipped chip, and `import torch` is waiting.
+        yield from _shipped()
+        taken = {name.lower(): file for file in _shipped() for name in (file.name, *file.aliases, *file.variants)}
+        for path in self._further():
+            file = _parse(Path(path).absolute())
+            for name in (file.name, *file.aliases, *file.variants):
+                if (other := taken.setdefault(name.lower(), file)) is not file:
+                    raise ProfileError(f"{file.path}: the name {name!r} is already taken by {other.path}.")
+            yield file
+
+    def names(self) -> list[str]:
+        return [file.name for file in self._files()]
+
+    def load(self, soc: str | os.PathLike[str]) -> Profile:
+        """The profile for a name, a short form, a variant or the path of a YAML file."""
+        file, variant = self._find(os.fspath(soc).strip(), Path())
+        facts = self._inherit(file, variant, ())
+        if missing := [each.name for each in msgspec.structs.fields(Facts) if each.required and each.name not in facts]:
+            raise ProfileError(
+                f"{file.path}: missing keys: {', '.join(missing)}. 'extends: NAME' inherits them from a chip."
+            )
+        try:
+            return Profile(
+                **{key: value for key, (value, _) in facts.items()},
+                name=file.name,
+                file=file.path,
+                aliases=file.aliases,
+                variants=tuple(file.variants),
+                evidence={key: evidence for key, (_, evidence) in facts.items()},
+            )
+        except ValueError as error:
+            raise ProfileError(f"{file.path}: {error}.") from None
+
+    def _find(self, soc: str, folder: Path) -> tuple[_File, str | None]:
+        if soc.lower().endswith((".yaml", ".yml")) or os.sep in soc:
+            return _parse(Path(os.path.abspath(folder / os.path.expanduser(soc)))), None
+        wanted = _short(soc)
+        for file in self._files():
+            if wanted in map(_short, (file.name, *file.aliases)):
+                return file, None
+            for variant in file.variants:
+                if wanted == _short(variant):
+                    return file, variant
+        files = list(self._files())
+        spellings = [name for file in files for name in (file.name, *file.aliases, *file.variants)]
+        chips = ", ".join(file.name + (f" ({', '.join(file.aliases)})" if file.aliases else "") for file in files)
+        raise ProfileError(
+            f"Unknown SoC {soc!r}.{did_you_mean(soc, spellings)} Valid names: {chips}; "
+            "a variant that `npu-emu socs --variants` lists; or the path of a .yaml profile."
+        )
+
+    def _inherit(self, file: _File, variant: str | None, heirs: tuple[Path, ...]) -> Sourced:
+        if file.path in heirs or len(heirs) > MAX_EXTENDS:
+            chain = " -> ".join(path.name for path in (*heirs, file.path))
+            problem = "form a cycle" if file.path in heirs else f"go more than {MAX_EXTENDS} deep"
+            raise ProfileError(f"{heirs[0]}: key 'extends': the profiles {problem}: {chain}.")
+        facts: Sourced = {}
+        if file.extends is not None:
+            try:
+                base = self._find(file.extends.strip(), file.path.parent)
+            except ProfileError as error:
+                raise ProfileError(f"{file.path}: key 'extends': {error}") from None
+            facts = self._inherit(*base, (*heirs, file.path))
+        # A file with variants stands for the first of them.
+        return facts | file.facts | file.variants.get(variant or next(iter(file.variants), ""), {})
+
+
+def _short(name: str) -> str:
+    return name.lower().removeprefix("ascend")

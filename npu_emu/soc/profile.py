@@ -1,0 +1,176 @@
+"""The schema of a chip profile. Each field of `Facts` is a key of the YAML file."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from npu_emu.findings import Confidence
+from npu_emu.soc import tables
+
+FORMAT = 1
+MOST_DEVICES = 32  # autograd is given this many queues, whichever chip comes first
+
+_UNITS = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("ib", 1024), ("b", 1000))
+}
+
+
+class Size(int):
+    """A number of bytes, written as `4096`, `64GiB` or `60.96 GiB`."""
+
+    @classmethod
+    def parse(cls, value: object) -> Size:
+        match = re.fullmatch(r"\s*([0-9]{1,19}(?:\.[0-9]+)?)\s*([a-z]*)\s*", str(value).lower())
+        if not match or match[2] not in _UNITS:
+            raise ValueError(f"Expected a size such as 4096 or '64 GiB', got {value!r}")
+        size = cls(float(match[1]) * _UNITS[match[2]])
+        if size >= 2**50:
+            raise ValueError(f"Expected a size below 1024 TiB, got {value!r}")
+        return size
+
+    def __str__(self) -> str:
+        for unit in ("GiB", "MiB", "KiB"):
+            if self >= _UNITS[unit.lower()]:
+                return f"{round(self / _UNITS[unit.lower()], 2):g} {unit}"
+        return f"{int(self)} B"
+
+
+class Version(str):
+    """A dotted version, such as `9.1.0` or `8.3.RC1`."""
+
+    @classmethod
+    def parse(cls, value: object) -> Version:
+        if not re.fullmatch(r"[0-9]+\.[0-9]+(\.[0-9A-Za-z]+)*", str(value)):
+            raise ValueError(f"Expected a version such as '9.1.0' or '8.3.RC1', got {value!r}")
+        return cls(value)
+
+    def at_least(self, other: str) -> bool:
+        return _version_key(self) >= _version_key(other)
+
+
+def _version_key(version: str) -> tuple[int, ...]:
+    """CANN orders the third part T1 < RC1 < 0, and an alpha comes before its release."""
+    major, minor, third, *rest = [*version.upper().split("."), "0"]
+    stage = 0 if third.startswith("T") else 1 if third.startswith("RC") else 2
+    number = int(re.sub(r"\D", "", third) or 0)
+    return int(major), int(minor), stage, number, not any(part.startswith(("ALPHA", "BETA")) for part in rest)
+
+
+Count = Annotated[int, Meta(ge=1, le=2**31)]
+
+
+def _about(text: str) -> Any:
+    return Meta(description=text)
+
+
+class Evidence(Struct, frozen=True):
+    """Where a fact comes from, and how sure we are of it."""
+
+    source: str
+    confidence: Confidence
+
+
+class Facts(Struct, frozen=True, kw_only=True):
+    """What a profile says about a chip."""
+
+    # Identity
+    device_name: Annotated[str, _about("What `torch.npu.get_device_name()` returns.")]
+    soc_version: Annotated[Count, _about("What `torch_npu.npu.get_soc_version()` returns.")]
+    cann_version: Annotated[Version, _about("The CANN release whose rules apply.")]
+
+    # Size
+    devices: Annotated[Count, _about("Devices in the machine, unless `NPU_EMU_DEVICES` is set.")]
+    max_devices: Annotated[int, Meta(ge=1, le=MOST_DEVICES), _about("The most devices that a process can see.")]
+    cube_cores: Annotated[Count, _about("Matrix cores.")]
+    vector_cores: Annotated[Count, _about("Vector cores.")]
+    memory: Annotated[Size, _about("Device memory as sold.")]
+    system_memory: Annotated[Size, _about("The part of `memory` that programs cannot use.")]
+    l2_cache: Annotated[Size, _about("The shared cache.")]
+    unified_buffer: Annotated[Size, _about("A vector core's working memory (UB).")]
+
+    # Operators
+    operator_table: Annotated[Path, _about("The table of aten operators that have an NPU kernel.")]
+    native_operators: Annotated[tuple[str, ...], _about("Further overloads that run on the chip.")] = ()
+    fallback_operators: Annotated[
+        tuple[str, ...], _about("Overloads that fall back to the CPU despite the table.")
+    ] = ()
+    autocast_table: Annotated[Path, _about("The table of what autocast does to each operator.")]
+    reports_bf16: Annotated[bool, _about("What `torch.npu.is_bf16_supported()` returns.")]
+
+    # Dtypes and limits
+    kernel_table: Annotated[Path, _about("The table of the aclnn kernel behind each operator's arguments.")]
+    dtype_table: Annotated[Path, _about("The table of the dtypes that each aclnn kernel takes.")]
+    dtype_family: Annotated[str, _about("The family whose entries in `dtype_table` apply.")]
+    kernel_dtypes: Annotated[
+        dict[str, tuple[str, ...]], _about("Dtype lists that replace the table's, by aclnn kernel.")
+    ] = {}
+    max_rank: Annotated[Count, _about("The most dimensions that a kernel takes.")]
+
+    # Numerics and formats
+    overflow: Annotated[
+        Literal["saturate", "inf_nan", "switchable"],
+        _about("What overflow gives. `switchable` is inf and nan unless `INF_NAN_MODE_FORCE_DISABLE=1`."),
+    ]
+    hf32: Annotated[bool, _about("Whether the cube unit can round float32 inputs to HF32.")]
+    hf32_mantissa_bits: Annotated[int, Meta(ge=1, le=23), _about("The precision of HF32.")]
+    exact_gelu: Annotated[bool, _about("Whether `gelu` honours `approximate='none'`. If not, it always uses tanh.")]
+    legacy_kernels: Annotated[bool, _about("Whether the pre-aclnn kernels exist, and with them `jit_compile=True`.")]
+    internal_formats: Annotated[
+        Literal["on", "off", "locked_off"], _about("The default of `allow_internal_format`, and whether it can change.")
+    ]
+
+    # Streams and graphs
+    streams_per_pool: Annotated[int, Meta(ge=1, le=1024), _about("Streams in each priority's pool.")]
+    sync_launch_streams: Annotated[int, Meta(ge=1, le=1024), _about("Streams in the pool of `SyncLaunchStream`.")]
+    graph_capture: Annotated[bool, _about("Whether `NPUGraph` can capture.")]
+    foreach_optimizers: Annotated[bool, _about("Whether optimisers default to their foreach form.")]
+
+    # Allocator
+    allocation_padding: Annotated[Size, _about("Bytes added to each request.")]
+    unpadded_from_cann: Annotated[Version | None, _about("The CANN release from which no padding is added.")] = None
+    min_block: Annotated[Size, _about("Requests are rounded up to a multiple of this.")]
+    small_request: Annotated[Size, _about("The largest request that the small pool serves.")]
+    small_segment: Annotated[Size, _about("What the small pool reserves at a time.")]
+    medium_request: Annotated[Size, _about("Requests below this share segments of `medium_segment`.")]
+    medium_segment: Annotated[Size, _about("What the large pool reserves for a medium request.")]
+    large_rounding: Annotated[Size, _about("Larger segments are rounded up to a multiple of this.")]
+
+    def __post_init__(self) -> None:
+        for key in ("memory", "min_block", "small_segment", "medium_segment", "large_rounding"):
+            if not getattr(self, key):
+                raise ValueError(f"key '{key}': Expected a size above zero")
+        for smaller, larger in (
+            ("devices", "max_devices"),
+            ("system_memory", "memory"),
+            ("small_request", "small_segment"),
+            ("medium_request", "medium_segment"),
+        ):
+            if getattr(self, smaller) > getattr(self, larger):
+                raise ValueError(
+                    f"key '{smaller}': {getattr(self, smaller)} is more than '{larger}', {getattr(self, larger)}"
+                )
+
+
+class Profile(Facts, frozen=True, kw_only=True):
+    """A chip: its facts, and where each comes from."""
+
+    name: str
+    file: Path
+    aliases: tuple[str, ...]
+    variants: tuple[str, ...]
+    evidence: dict[str, Evidence]
+
+    @property
+    def capacity(self) -> int:
+        """Bytes of device memory that programs can use."""
+        return self.memory - self.system_memory
+
+    def table_row(self, op: str, layout: str = "dense") -> tables.Row | None:
+        """The operator table's row for an overload such as `aten::add.Tensor`."""
+        return tables.index(self.operator_table, "op", "layout").get((op.removeprefix("aten::"), layout))

@@ -1,0 +1,37 @@
+"""Tab-separated tables of facts. Lines starting with `#` give their source and explain their columns."""
+
+from __future__ import annotations
+
+import csv
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+
+from npu_emu.errors import ProfileError
+
+Row = Mapping[str, str]
+
+_PACKAGE = Path(__file__).parent.parent
+SOCS = _PACKAGE / "socs" if (_PACKAGE / "socs").is_dir() else _PACKAGE.parent / "socs"
+"""The shipped profiles: inside the package when installed, beside it in a checkout."""
+
+
+@cache
+def rows(path: Path, *required: str) -> tuple[Row, ...]:
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            lines = (line for line in file if line.strip() and not line.startswith("#"))
+            reader = csv.DictReader(lines, delimiter="\t", quoting=csv.QUOTE_NONE, restval="")
+            table = tuple(reader)
+    except (OSError, UnicodeError, csv.Error) as error:
+        raise ProfileError(f"{path}: cannot read the table: {error}") from None
+    for column in required:
+        if column not in (reader.fieldnames or ()):
+            raise ProfileError(f"{path}: the table has no column {column!r}; columns are separated by tabs.")
+    return table
+
+
+@cache
+def index(path: Path, *columns: str) -> Mapping[tuple[str, ...], Row]:
+    """The rows of a tab-separated table by their values in `columns`. Each file is read once."""
+    return {tuple(row[column] for column in columns): row for row in rows(path, *columns)}

@@ -1,0 +1,1 @@
+"""The built-in plugins. They use `npu_emu.api` and nothing private, as any other plugin would."""

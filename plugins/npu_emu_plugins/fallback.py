@@ -1,0 +1,73 @@
+"""Where an operator runs: on the chip, in pieces, on the CPU with a warning, or nowhere."""
+
+from __future__ import annotations
+
+from npu_emu.api import ErrorCode, Operator, Profile, Rule, Settings, error_suffix, hookimpl
+
+_CATCH_ALL = "Ascend/pytorch: torch_npu/csrc/aten/VariableFallbackKernel.cpp"
+_CSR_REDUCTIONS = "Ascend/pytorch: torch_npu/csrc/aten/ops/SparseCsrReductionFallbackKernelNpu.cpp"
+_ADVICE = "Each call copies its tensors to the host and back. Use an operator that the chip runs, or keep it out of hot loops."
+_BACKENDS = {"sparse_csr": "SparseCsrnpu", "quantized": "Quantizednpu", "nested": "NestedTensornpu"}
+
+
+def _names(op: Operator, overloads: tuple[str, ...]) -> bool:
+    return op.layout == "dense" and (op.name in overloads or op.name.removeprefix("aten::") in overloads)
+
+
+def _unsupported(message: str, source: str) -> Rule:
+    def refusal() -> Exception:
+        return RuntimeError(message + error_suffix("OPS", ErrorCode.NOT_SUPPORT))
+
+    return Rule(where="nowhere", refusal=refusal, source=source, confidence="source")
+
+
+def _on_cpu(op: Operator, settings: Settings, *, route: str, warning: str, source: str) -> Rule:
+    if settings.cpu_fallback:
+        return Rule(where="cpu", warning=warning, source=source, confidence="source", advice=_ADVICE)
+    return _unsupported(
+        f"The operator '{op.name}' would execute its main computation on CPU through {route}, "
+        "but CPU fallback is disabled by TORCH_NPU_FALLBACK_CPU_DISABLE=1.",
+        source,
+    )
+
+
+def _catch_all(op: Operator, settings: Settings) -> Rule:
+    caution = f"CAUTION: The operator '{op.name}' is not currently supported on the NPU backend"
+    if op.layout == "dense":
+        return _on_cpu(
+            op,
+            settings,
+            route="dispatcher backend fallback because no kernel is registered for the NPU PrivateUse1 backend",
+            warning=f"{caution} and will fall back to run on the CPU. This may have performance implications.",
+            source=_CATCH_ALL,
+        )
+    if op.layout == "sparse_coo":
+        return _unsupported(f"{caution}.", _CATCH_ALL)
+    # No catch-all is registered for the other layouts, so torch's own error is raised.
+    message = (
+        f"Could not run '{op.name}' with arguments from the '{_BACKENDS[op.layout]}' backend. "
+        "This could be because the operator doesn't exist for this backend."
+    )
+    return Rule(where="nowhere", refusal=lambda: NotImplementedError(message), source=_CATCH_ALL, confidence="source")
+
+
+@hookimpl
+def npu_fallback_policy(op: Operator, profile: Profile, settings: Settings) -> Rule:
+    if _names(op, profile.fallback_operators):
+        return _catch_all(op, settings)
+    row = profile.table_row(op.name, op.layout)
+    if row and row.get("runs") == "cpu":
+        return _on_cpu(
+            op,
+            settings,
+            route="explicit CPU kernel because torch_npu currently provides only a CPU implementation for this Sparse CSR reduction",
+            warning="CPU fallback is allowed because TORCH_NPU_FALLBACK_CPU_DISABLE=0. Since the NPU interface does not "
+            f"support operator '{op.name}', the operator will fall back to CPU.",
+            source=_CSR_REDUCTIONS,
+        )
+    added = _names(op, profile.native_operators)
+    if row or added or op.composite or op.name.startswith("npu::"):
+        evidence = profile.evidence["native_operators" if added else "operator_table"]
+        whole = row or added or not op.composite
+        return Rule(where="device" if whole else "pieces", source=evidence.source, confidence=evidence.confidence)
+    return _catch_all(op, settings)

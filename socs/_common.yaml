@@ -1,0 +1,122 @@
+# What all four chips share. A file whose name starts with an underscore is not a chip.
+# Sources are at Ascend/pytorch 9e73e708, Ascend/op-plugin 517f2e7d and hicann/runtime 681ef761.
+format: 1
+
+cann_version:
+  value: 9.1.0
+  source: "Ascend/pytorch: the newest CANN release that its version checks name"
+  confidence: inferred
+devices:
+  value: 8
+  source: "a default of npu-emu, after the eight-card Atlas 800 servers"
+  confidence: inferred
+max_devices:
+  value: 32
+  source: "Ascend/pytorch: torch_npu/csrc/core/npu/NPUMacros.h"
+  confidence: source
+system_memory:
+  value: 0
+  source: "no public figure for the usable memory"
+  confidence: unknown
+
+# Operators
+operator_table:
+  value: tables/aten.tsv
+  source: "Ascend/op-plugin: op_plugin/config/op_plugin_functions.yaml; Ascend/pytorch: torch_npu/csrc/aten/npu_native_functions.yaml"
+  confidence: source
+autocast_table:
+  value: tables/autocast.tsv
+  source: "Ascend/pytorch: torch_npu/csrc/aten/AutoCastOps.cpp"
+  confidence: source
+reports_bf16:
+  value: true
+  source: "Ascend/pytorch: torch_npu/csrc/core/npu/NpuVariables.cpp IsBF16Supported"
+  confidence: source
+
+# Dtypes and limits
+kernel_table:
+  value: tables/kernels.tsv
+  source: "Ascend/op-plugin: op_plugin/ops/opapi"
+  confidence: source
+dtype_table:
+  value: tables/dtypes.tsv
+  source: "the product tables of the aclnn documents in hicann/ops-math, ops-nn, ops-cv and ops-transformer"
+  confidence: source
+max_rank:
+  value: 8
+  source: "hicann/ops-math: aclnnAdd.md, aclnnAbs.md; sgl-project/sglang issue 14159"
+  confidence: source
+
+# Numerics and formats
+overflow:
+  value: switchable
+  source: "Ascend/pytorch: torch_npu/csrc/core/npu/NpuVariables.cpp IsSupportInfNan"
+  confidence: source
+hf32:
+  value: true
+  source: "Ascend/pytorch: torch_npu/csrc/framework/interface/EnvVariables.cpp IsAllowConvHF32"
+  confidence: source
+hf32_mantissa_bits:
+  value: 11
+  source: "hiascend.com: ATC --allow_hf32"
+  confidence: source
+exact_gelu:
+  value: false
+  source: "Ascend/op-plugin: op_plugin/ops/opapi/GeluOutKernelNpuOpApi.cpp; hicann/ops-nn: aclnnGelu.md"
+  confidence: source
+legacy_kernels:
+  value: true
+  source: "Ascend/pytorch: torch_npu/csrc/core/npu/NpuVariables.cpp IsAclnnOnly"
+  confidence: source
+internal_formats:
+  value: "off"
+  source: "Ascend/pytorch: torch_npu/csrc/core/npu/sys_ctrl/npu_sys_ctrl.cpp"
+  confidence: source
+
+# Streams and graphs
+streams_per_pool:
+  value: 32
+  source: "Ascend/pytorch: torch_npu/csrc/core/npu/NPUStream.cpp kStreamsPerPool"
+  confidence: source
+sync_launch_streams:
+  value: 4
+  source: "Ascend/pytorch: torch_npu/csrc/core/npu/NPUStream.cpp kSyncLaunchStreamsPerPool"
+  confidence: source
+graph_capture:
+  value: true
+  source: "Ascend/pytorch: torch_npu/csrc/core/npu/interface/AclInterface.cpp IsCaptureSupported"
+  confidence: source
+foreach_optimizers:
+  value: true
+  source: "Ascend/pytorch: torch_npu/utils/_optim.py"
+  confidence: source
+
+# Allocator
+allocation_padding:
+  value: 32
+  source: "Ascend/pytorch: torch_npu/csrc/core/npu/NPUCachingAllocator.cpp AddPadSize"
+  confidence: source
+min_block:
+  value: 512
+  source: "Ascend/pytorch: torch_npu/csrc/core/npu/NPUCachingAllocator.cpp round_size"
+  confidence: source
+small_request:
+  value: 1 MiB
+  source: "Ascend/pytorch: torch_npu/csrc/core/npu/NPUCachingAllocator.cpp get_allocation_size"
+  confidence: source
+small_segment:
+  value: 2 MiB
+  source: "Ascend/pytorch: torch_npu/csrc/core/npu/NPUCachingAllocator.cpp get_allocation_size"
+  confidence: source
+medium_request:
+  value: 10 MiB
+  source: "Ascend/pytorch: torch_npu/csrc/core/npu/NPUCachingAllocator.cpp get_allocation_size"
+  confidence: source
+medium_segment:
+  value: 20 MiB
+  source: "Ascend/pytorch: torch_npu/csrc/core/npu/NPUCachingAllocator.cpp get_allocation_size"
+  confidence: source
+large_rounding:
+  value: 2 MiB
+  source: "Ascend/pytorch: torch_npu/csrc/core/npu/NPUCachingAllocator.cpp get_allocation_size"
+  confidence: source

@@ -1,0 +1,72 @@
+# Atlas 200I/500 A2.
+format: 1
+name: ascend310b
+extends: _common.yaml
+aliases: [310b]
+
+unified_buffer:
+  value: 248 KiB
+  source: "hicann/runtime: src/platform/platform_config ub_size"
+  confidence: source
+devices:
+  value: 1
+  source: "hiascend.com: an Atlas 200I A2 module holds one chip"
+  confidence: inferred
+graph_capture:
+  value: false
+  source: "Ascend/pytorch: torch_npu/csrc/core/npu/interface/AclInterface.cpp IsCaptureSupported"
+  confidence: source
+foreach_optimizers:
+  value: false
+  source: "Ascend/pytorch: torch_npu/utils/_optim.py"
+  confidence: source
+dtype_family:
+  value: 310B
+  source: "the product tables of the aclnn documents in hicann/ops-math, ops-nn, ops-cv and ops-transformer"
+  confidence: source
+overflow:
+  value: saturate
+  source: "Ascend/pytorch: torch_npu/csrc/core/npu/NpuVariables.cpp IsSupportInfNan"
+  confidence: source
+hf32:
+  value: false
+  source: "hiascend.com: ATC --allow_hf32 and SetHF32 say no, SetHF32Mode says yes"
+  confidence: unknown
+internal_formats:
+  value: "on"
+  source: "Ascend/pytorch: torch_npu/csrc/core/npu/sys_ctrl/npu_sys_ctrl.cpp"
+  confidence: source
+
+# The first variant is the default.
+variants:
+  source: "hicann/runtime: src/platform/platform_config; Ascend/pytorch: torch_npu/csrc/core/npu/NpuVariables.h"
+  confidence: source
+  value:
+    Ascend310B1: {soc_version: 240, cube_cores: 1, vector_cores: 1, l2_cache: 4 MiB, memory: 32 GiB}
+    Ascend310B2:
+      soc_version: 241
+      cube_cores: 1
+      vector_cores: 1
+      l2_cache: 4 MiB
+      memory:
+        value: 12 GiB
+        source: "hiascend.com: Atlas 200I A2 user guide; modules carry 4, 8 or 12 GB, and this is the largest"
+        confidence: inferred
+    Ascend310B3:
+      soc_version: 242
+      cube_cores: 1
+      vector_cores: 1
+      l2_cache: 4 MiB
+      memory:
+        value: 12 GiB
+        source: "hiascend.com: Atlas 200I A2 user guide; modules carry 4, 8 or 12 GB, and this is the largest"
+        confidence: inferred
+    Ascend310B4:
+      soc_version: 243
+      cube_cores: 1
+      vector_cores: 1
+      l2_cache: 4 MiB
+      memory:
+        value: 4 GiB
+        source: "hiascend.com: Atlas 200I DK A2 product description"
+        confidence: source

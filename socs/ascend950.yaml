@@ -1,0 +1,72 @@
+# Atlas A5. No source says which variant is typical.
+format: 1
+name: ascend950
+extends: _common.yaml
+aliases: ["950", a5]
+
+unified_buffer:
+  value: 248 KiB
+  source: "hicann/runtime: src/platform/platform_config ub_size"
+  confidence: source
+unpadded_from_cann:
+  value: 9.1.0
+  source: "Ascend/pytorch: torch_npu/csrc/core/npu/NPUCachingAllocator.cpp AddPadSize"
+  confidence: source
+dtype_family:
+  value: "950"
+  source: "the product tables of the aclnn documents in hicann/ops-math, ops-nn, ops-cv and ops-transformer"
+  confidence: source
+overflow:
+  value: inf_nan
+  source: "Ascend/pytorch: torch_npu/csrc/core/npu/NpuVariables.cpp IsSupportInfNan"
+  confidence: source
+exact_gelu:
+  value: true
+  source: "Ascend/op-plugin: op_plugin/ops/opapi/GeluOutKernelNpuOpApi.cpp; hicann/ops-nn: aclnnGelu.md"
+  confidence: source
+legacy_kernels:
+  value: false
+  source: "Ascend/pytorch: torch_npu/csrc/core/npu/NpuVariables.cpp IsAclnnOnly"
+  confidence: source
+internal_formats:
+  value: locked_off
+  source: "Ascend/pytorch: torch_npu/csrc/core/npu/register/OptionRegister.cpp SetOption"
+  confidence: source
+
+# The first variant is the default.
+variants:
+  source: "hicann/runtime: src/platform/platform_config; Ascend/pytorch: torch_npu/csrc/core/npu/NpuVariables.h"
+  confidence: source
+  value:
+    Ascend950PR_9579: {soc_version: 260, cube_cores: 28, vector_cores: 56, l2_cache: 128 MiB, memory: 128 GiB}
+    Ascend950PR_957b: {soc_version: 260, cube_cores: 28, vector_cores: 56, l2_cache: 112 MiB, memory: 112 GiB}
+    Ascend950PR_957c: {soc_version: 260, cube_cores: 28, vector_cores: 56, l2_cache: 112 MiB, memory: 84 GiB}
+    Ascend950PR_957d: {soc_version: 260, cube_cores: 28, vector_cores: 56, l2_cache: 96 MiB, memory: 96 GiB}
+    Ascend950PR_9589: {soc_version: 260, cube_cores: 32, vector_cores: 64, l2_cache: 128 MiB, memory: 128 GiB}
+    Ascend950PR_958b: {soc_version: 260, cube_cores: 32, vector_cores: 64, l2_cache: 112 MiB, memory: 112 GiB}
+    Ascend950PR_9599: {soc_version: 260, cube_cores: 36, vector_cores: 72, l2_cache: 128 MiB, memory: 128 GiB}
+    Ascend950DT_9571: {soc_version: 260, cube_cores: 28, vector_cores: 56, l2_cache: 128 MiB, memory: 144 GiB}
+    Ascend950DT_9572: {soc_version: 260, cube_cores: 28, vector_cores: 56, l2_cache: 128 MiB, memory: 96 GiB}
+    Ascend950DT_9573: {soc_version: 260, cube_cores: 28, vector_cores: 56, l2_cache: 112 MiB, memory: 126 GiB}
+    Ascend950DT_9574: {soc_version: 260, cube_cores: 28, vector_cores: 56, l2_cache: 112 MiB, memory: 84 GiB}
+    Ascend950DT_9575: {soc_version: 260, cube_cores: 28, vector_cores: 56, l2_cache: 128 MiB, memory: 96 GiB}
+    Ascend950DT_9576: {soc_version: 260, cube_cores: 28, vector_cores: 56, l2_cache: 128 MiB, memory: 64 GiB}
+    Ascend950DT_9577: {soc_version: 260, cube_cores: 28, vector_cores: 56, l2_cache: 112 MiB, memory: 84 GiB}
+    Ascend950DT_9578: {soc_version: 260, cube_cores: 28, vector_cores: 56, l2_cache: 112 MiB, memory: 56 GiB}
+    Ascend950DT_9581: {soc_version: 260, cube_cores: 32, vector_cores: 64, l2_cache: 128 MiB, memory: 144 GiB}
+    Ascend950DT_9582: {soc_version: 260, cube_cores: 32, vector_cores: 64, l2_cache: 128 MiB, memory: 96 GiB}
+    Ascend950DT_9583: {soc_version: 260, cube_cores: 32, vector_cores: 64, l2_cache: 112 MiB, memory: 126 GiB}
+    Ascend950DT_9584: {soc_version: 260, cube_cores: 32, vector_cores: 64, l2_cache: 112 MiB, memory: 84 GiB}
+    Ascend950DT_9585: {soc_version: 260, cube_cores: 32, vector_cores: 64, l2_cache: 128 MiB, memory: 96 GiB}
+    Ascend950DT_9586: {soc_version: 260, cube_cores: 32, vector_cores: 64, l2_cache: 128 MiB, memory: 64 GiB}
+    Ascend950DT_9587: {soc_version: 260, cube_cores: 32, vector_cores: 64, l2_cache: 112 MiB, memory: 84 GiB}
+    Ascend950DT_9588: {soc_version: 260, cube_cores: 32, vector_cores: 64, l2_cache: 112 MiB, memory: 56 GiB}
+    Ascend950DT_9591: {soc_version: 260, cube_cores: 36, vector_cores: 72, l2_cache: 128 MiB, memory: 144 GiB}
+    Ascend950DT_9592: {soc_version: 260, cube_cores: 36, vector_cores: 72, l2_cache: 128 MiB, memory: 96 GiB}
+    Ascend950DT_9595: {soc_version: 260, cube_cores: 36, vector_cores: 72, l2_cache: 128 MiB, memory: 96 GiB}
+    Ascend950DT_9596: {soc_version: 260, cube_cores: 36, vector_cores: 72, l2_cache: 128 MiB, memory: 64 GiB}
+    Ascend950DT_95A1: {soc_version: 260, cube_cores: 36, vector_cores: 72, l2_cache: 128 MiB, memory: 144 GiB}
+    Ascend950DT_95A2: {soc_version: 260, cube_cores: 36, vector_cores: 72, l2_cache: 128 MiB, memory: 96 GiB}
+    Ascend950DT_950x: {soc_version: 260, cube_cores: 8, vector_cores: 16, l2_cache: 32 MiB, memory: 24 GiB}
+    Ascend950DT_950y: {soc_version: 260, cube_cores: 8, vector_cores: 16, l2_cache: 32 MiB, memory: 16 GiB}
+    Ascend950PR_950z: {soc_version: 260, cube_cores: 4, vector_cores: 8, l2_cache: 16 MiB, memory: 24 GiB}

@@ -1,0 +1,25 @@
+"""Tests run on the chip that NPU_SOC names, or on ascend910b. One that needs a certain chip says so with `use`."""
+
+import os
+
+os.environ.setdefault("NPU_SOC", "ascend910b")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # test processes run side by side
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import npu_emu
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def fresh_chip():
+    """Each test gets its own warnings, switches and seeds."""
+    with npu_emu.use(os.environ["NPU_SOC"]):
+        torch.manual_seed(0)
+        yield
