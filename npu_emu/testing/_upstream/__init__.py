@@ -1,0 +1,1 @@
+"""What Huawei's own tests import from `torch_npu.testing`. Nothing here needs hypothesis."""

@@ -1,0 +1,37 @@
+"""A process group around each rank of a multi-process test."""
+
+from __future__ import annotations
+
+from functools import wraps
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from npu_emu import findings
+from npu_emu.testing._upstream.skips import Test, has_devices
+
+
+def init_pg(backend: str = "hccl", world_size: int = 1, rank: int = 0, file_name: str = "file://") -> None:
+    if backend not in ("hccl", "gloo"):
+        raise RuntimeError(f"Backend {backend} not supported!")
+    if backend == "hccl":
+        if not has_devices(world_size):
+            raise RuntimeError(f"Need at least {world_size} ASCEND devices")
+        if backend not in dist.Backend.backend_list:
+            raise findings.gap("torch.distributed.init_process_group", "The 'hccl' backend is not emulated.")
+        torch.get_device_module("npu").set_device(rank)
+    dist.init_process_group(backend, f"file://{file_name}", world_size=world_size, rank=rank)
+
+
+def with_comms(func: Test) -> Test:
+    """For a test whose class has `world_size`, `rank`, `file_name` and `destroy_pg`. Too few devices mean gloo."""
+
+    @wraps(func)
+    def in_group(self: Any, *args: Any, **kwargs: Any) -> None:
+        init_pg("hccl" if has_devices(self.world_size) else "gloo", self.world_size, self.rank, self.file_name)
+        torch.get_device_module("npu").manual_seed(0)
+        func(self, *args, **kwargs)
+        self.destroy_pg()
+
+    return in_group

@@ -1,0 +1,67 @@
+"""Decorators that skip a test. They decide when the test is called, so importing one does not start the device."""
+
+from __future__ import annotations
+
+import re
+import unittest
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
+import torch
+
+from npu_emu.core import session as sessions
+
+Test = Callable[..., Any]
+
+# How upstream's tests abbreviate a device name: Ascend910_9391 is Ascend910_93 and Ascend910B1 is Ascend910B.
+_ABBREVIATION = re.compile(r"Ascend910_.{0,2}|Ascend950|.{0,10}")
+
+
+def _skipping(test: Test, reason: Callable[[], str | None]) -> Test:
+    @wraps(test)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if why := reason():
+            raise unittest.SkipTest(why)
+        return test(*args, **kwargs)
+
+    return guarded
+
+
+@dataclass
+class SupportedDevices:
+    supported_devices: Collection[str]
+
+    def __call__(self, fn: Test) -> Test:
+        return _skipping(fn, self._reason)
+
+    def _reason(self) -> str | None:
+        name = _ABBREVIATION.findall(torch.get_device_module("npu").get_device_name(0))[0]
+        if name in self.supported_devices:
+            return None
+        return f"Only run on {self.supported_devices!r}, current device is {name}."
+
+
+@dataclass
+class SkipIfNotGteCANNVersion:
+    base_version: str
+    module: str = "CANN"
+
+    def __call__(self, fn: Test) -> Test:
+        return _skipping(fn, self._reason)
+
+    def _reason(self) -> str | None:
+        version = sessions.current().profile.cann_version
+        if version.at_least(self.base_version):
+            return None
+        return f"Only run on {self.base_version} or greater, current cann version is {version}."
+
+
+def has_devices(count: int) -> bool:
+    return torch.get_device_module("npu").device_count() >= max(count, 1)
+
+
+def skipIfUnsupportMultiNPU(npu_number_needed: int) -> Callable[[Test], Test]:
+    reason = f"Multi-NPU {npu_number_needed} condition not satisfied"
+    return lambda test: _skipping(test, lambda: None if has_devices(npu_number_needed) else reason)
