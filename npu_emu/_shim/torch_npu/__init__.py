@@ -2,24 +2,29 @@
 
 import torch
 
-from npu_emu import _finder, _startup
+from npu_emu import _startup
 
 _startup.start_from_environment()
 
 from npu_emu.ops import custom as _custom  # noqa: E402
+from npu_emu.runtime import dtype_codes as _dtype_codes  # noqa: E402
+from npu_emu.runtime import exports as _exports  # noqa: E402
 from torch_npu import npu  # noqa: E402
 from torch_npu.npu._format import *  # noqa: E402
 
-__all__ = [name for name, public in _custom.names().items() if public]
+_GAPS = ["HiFloat8Tensor", "erase_stream", "matmul_checksum"]
 
+__all__ = [*_GAPS, *(name for name, public in _custom.names().items() if public)]
 
-def __getattr__(name: str) -> object:
-    if name == "__version__":
-        return _finder.face_version()
-    if name in _custom.names():
-        return globals().setdefault(name, getattr(torch.ops.npu, name))
-    raise AttributeError(f"module 'torch_npu' has no attribute {name!r}")
+globals().update(_dtype_codes.CODES)
 
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *_custom.names(), "__version__"})
+__getattr__, __dir__ = _exports.on_demand(
+    __name__,
+    {
+        **{name: f"torch:ops.npu.{name}" for name in _custom.names()},
+        **_exports.submodules(__name__, ["_C", "utils", "version"]),
+        **_exports.gaps(__name__, _GAPS),
+        "__version__": "torch_npu.version:__version__",
+        "unsupported_dtype": "npu_emu.runtime.wiring:QUANTIZED_DTYPES",
+    },
+)

@@ -20,6 +20,7 @@ from npu_emu.runtime.random import get_rng_state_offset as _get_rng_state_offset
 from npu_emu.runtime.random import set_rng_state_offset as _set_rng_state_offset
 from torch_npu.npu._overflow import *
 from torch_npu.npu._synchronization import *
+from torch_npu.npu.autocast_utils import *
 from torch_npu.npu.graphs import *
 from torch_npu.npu.memory import *
 from torch_npu.npu.npu_config import *

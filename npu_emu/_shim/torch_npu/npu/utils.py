@@ -3,4 +3,7 @@ from npu_emu.runtime.devices import DeviceOf as device_of
 from npu_emu.runtime.devices import current_device, get_soc_version, is_bf16_supported, set_device, synchronize
 from npu_emu.runtime.devices import index_of as _get_device_index
 from npu_emu.runtime.streams import StreamContext, current_stream, default_stream, set_stream, stream
+from npu_emu.runtime.versions import get_cann_version
+from npu_emu.runtime.versions import is_gte_cann_version as _is_gte_cann_version
 from torch_npu.npu._overflow import *
+from torch_npu.npu._synchronization import *

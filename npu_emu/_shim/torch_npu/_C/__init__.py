@@ -1,0 +1,11 @@
+"""The private names of torch_npu's extension module that its own tests or well-known clients use."""
+
+from torch._C import _storage_Use_Count
+
+from npu_emu.runtime.aliases import weak_ref_tensor as _weak_ref_tensor
+from npu_emu.runtime.devices import current_device as _npu_getDevice
+from npu_emu.runtime.devices import device_count as _npu_getDeviceCount
+from npu_emu.runtime.devices import get_soc_version as _npu_get_soc_version
+from npu_emu.runtime.devices import set_device as _npu_setDevice
+from npu_emu.runtime.versions import get_cann_version as _get_cann_version
+from npu_emu.runtime.versions import is_gte_cann_version as _is_gte_cann_version

@@ -1,0 +1,64 @@
+"""Helps the `torch_npu` face to offer names without importing what is behind them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from importlib import import_module
+from operator import attrgetter
+from typing import Any, NoReturn
+
+from npu_emu import findings
+
+Loader = Callable[[], object]
+
+
+def _named(target: str) -> object:
+    module, _, name = target.partition(":")
+    return attrgetter(name)(import_module(module)) if name else import_module(module)
+
+
+def on_demand(module: str, targets: Mapping[str, str | Loader]) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """A module's `__getattr__` and `__dir__`. A target is `package.module`, `package.module:name` or a function.
+
+    What a function returns is not kept, so it may follow the chip.
+    """
+    namespace = vars(sys.modules[module])
+
+    def look_up(name: str) -> Any:
+        if name not in targets:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        target = targets[name]
+        return namespace.setdefault(name, _named(target)) if isinstance(target, str) else target()
+
+    return look_up, lambda: sorted({*namespace, *targets})
+
+
+def taken_from(module: str, names: Iterable[str]) -> dict[str, str]:
+    return {name: f"{module}:{name}" for name in names}
+
+
+def submodules(package: str, names: Iterable[str]) -> dict[str, str]:
+    return {name: f"{package}.{name}" for name in names}
+
+
+def not_emulated(path: str) -> Any:
+    """A stand-in for a function or class of torch_npu: it can be imported and derived from, but not used."""
+    module, _, name = path.rpartition(".")
+
+    def refuse(*arguments: object, **keywords: object) -> NoReturn:
+        raise findings.gap(path, f"'{path}' is not emulated.")
+
+    if name.lstrip("_")[0].isupper():
+        return type(name, (), {"__new__": refuse, "__module__": module})
+    refuse.__name__ = refuse.__qualname__ = name
+    return refuse
+
+
+def gaps(module: str, names: Iterable[str]) -> dict[str, Loader]:
+    """Targets for names that upstream has and the emulator lacks."""
+
+    def loader(name: str) -> Loader:
+        return lambda: vars(sys.modules[module]).setdefault(name, not_emulated(f"{module}.{name}"))
+
+    return {name: loader(name) for name in names}
