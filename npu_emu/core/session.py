@@ -70,10 +70,10 @@ class Session:
             self._guard = guard
         return self._guard
 
-    def warn(self, text: str) -> None:
+    def warn(self, text: str, *, once: bool = True) -> None:
         """Print a warning as torch_npu's C++ does: once, on file descriptor 2, unseen by the `warnings` module."""
         with _lock:
-            first = text not in self.warned
+            first = text not in self.warned or not once
             self.warned.add(text)
         if first and self.settings.print_warnings:
             stamp = f"{time.strftime('%m%d %H:%M:%S')}.{time.time_ns() % 10**9:09}"

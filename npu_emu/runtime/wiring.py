@@ -8,7 +8,7 @@ import torch
 
 from npu_emu.core import session as sessions
 from npu_emu.native import library
-from npu_emu.runtime import allocator, amp, formats, numerics, patches, signals
+from npu_emu.runtime import allocator, amp, formats, numerics, patches, races, signals
 
 QUANTIZED_DTYPES = [torch.quint8, torch.quint4x2, torch.quint2x4, torch.qint32, torch.qint8]
 
@@ -28,6 +28,6 @@ def install(device_module: ModuleType) -> None:
     aten = library.permanent_library("aten", "IMPL")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         aten.impl("_has_compatible_shallow_copy_type", key, _can_swap_data)
-    for part in (amp, formats, numerics, patches):
+    for part in (amp, formats, numerics, patches, races):
         part.install()
     sessions.on_start += [signals.configure, allocator.configure]

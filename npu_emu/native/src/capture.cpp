@@ -22,6 +22,13 @@ struct Step {
   Stack arguments;
   std::vector<Tensor> results;
   std::shared_ptr<RandomState> random;
+  uint64_t random_offset = 0;
+};
+
+// The stretch of a generator's sequence that the capture drew. Each replay draws as long a stretch from where it then
+// stands.
+struct Draws {
+  uint64_t first, length = 0;
 };
 
 // An npu tensor that the graph uses. The graph keeps its bytes, but not its charge against the chip.
@@ -36,6 +43,8 @@ struct Graph {
   std::mutex mutex;  // autograd captures from its own thread
   std::vector<Step> steps;
   std::vector<Use> uses;
+  std::map<std::shared_ptr<RandomState>, Draws> draws;
+  std::map<std::pair<DeviceIndex, StreamId>, int64_t> steps_on;
   std::vector<std::pair<Tensor, Tensor>> overwritten;
 };
 
@@ -47,6 +56,11 @@ auto& capturing = *new std::map<std::pair<DeviceIndex, StreamId>, std::shared_pt
 std::shared_ptr<Graph> graph_by_id(int64_t id) {
   Lock lock(state_mutex());
   return graphs.at(id);
+}
+
+auto members() {
+  Lock lock(state_mutex());
+  return capturing;
 }
 
 // A view that is safe from later changes to the tensor's shape, and that any grad mode may write to.
@@ -87,6 +101,12 @@ NPU_EXPOSE(graph_create, [](int64_t id, int64_t pool) {
   Lock lock(state_mutex());
   (graphs[id] = std::make_shared<Graph>())->pool = pool;
 });
+NPU_EXPOSE(is_capturing, [] { return of(current_stream(current.device)) != nullptr; });
+NPU_EXPOSE(graph_steps_on, [](int64_t id, int64_t device, int64_t stream) {
+  const auto graph = graph_by_id(id);
+  Lock lock(graph->mutex);
+  return graph->steps_on[{device, stream}];
+});
 NPU_EXPOSE(graph_destroy, [](int64_t id) {
   const auto graph = graph_by_id(id);  // its tensors are freed after the lock is released
   Lock lock(state_mutex());
@@ -99,7 +119,7 @@ NPU_EXPOSE(graph_add_stream, [](int64_t id, int64_t device, int64_t stream) {
 });
 
 // On the chip, captured work does not run. Here it did, to learn its shapes, so its effects are taken back.
-NPU_EXPOSE(graph_finish, [](int64_t id) -> int64_t {
+NPU_EXPOSE(graph_finish, [](int64_t id) {
   const auto graph = graph_by_id(id);
   {
     Lock lock(state_mutex());
@@ -113,16 +133,22 @@ NPU_EXPOSE(graph_finish, [](int64_t id) -> int64_t {
   for (const Step& step : graph->steps) {
     for (const Tensor& result : step.results) result.zero_();
   }
-  return graph->steps.size();
+  for (auto& [state, draws] : graph->draws) draws.length = state->offset.exchange(draws.first) - draws.first;
 });
 
 NPU_EXPOSE(graph_replay, [](int64_t id, int64_t device) {
   const auto graph = graph_by_id(id);
   if (order::tracking) track_replay(*graph, current_stream(device));
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  std::map<RandomState*, uint64_t> shifts;
+  for (const auto& [state, draws] : graph->draws)
+    shifts[state.get()] = state->offset.fetch_add(draws.length) - draws.first;
   for (const Step& step : graph->steps) {
     Stack arguments = step.arguments;
-    if (step.random) arguments[step.entry->generator] = host_generator(*step.random, true);
+    if (step.random) {
+      RandomState now{step.random->seed.load(), step.random_offset + shifts[step.random.get()]};
+      arguments[step.entry->generator] = host_generator(now, false);
+    }
     const auto results = new_results(*step.entry, compute(*step.entry, *step.rule, step.kernel, arguments));
     for (size_t i = 0; i < results.size(); ++i) step.results.at(i).copy_(results[i]);
   }
@@ -160,6 +186,13 @@ void after(Graph& graph, Entry& entry, const Rule& rule, int64_t kernel, const S
     }));
   }
   Lock lock(graph.mutex);
+  if (step.random) {
+    step.random_offset = step.random->offset.fetch_add(kOffsetStep);
+    graph.draws.try_emplace(step.random, Draws{step.random_offset});
+  }
+  for (const auto& [key, owner] : members()) {
+    if (owner.get() == &graph && current.streams[key.first] == key.second) ++graph.steps_on[key];
+  }
   graph.steps.push_back(std::move(step));
 }
 

@@ -10,8 +10,6 @@
 namespace npu_emu {
 namespace {
 
-constexpr uint64_t kOffsetStep = 4;  // torch's counter-based generators move in fours
-
 struct Generator final : c10::GeneratorImpl {
   std::shared_ptr<RandomState> state;
 
@@ -88,7 +86,7 @@ const at::Generator& default_generator(DeviceIndex device) {
     auto* all = new std::vector<at::Generator>;
     for (DeviceIndex index = 0; index < kDeviceSlots; ++index) {
       all->push_back(new_generator(index));
-      all->back().seed();
+      state_of(all->back())->seed = c10::detail::getNonDeterministicRandom(true);
     }
     return all;
   }();

@@ -7,6 +7,8 @@
 
 namespace npu_emu {
 
+constexpr uint64_t kOffsetStep = 4;  // torch's counter-based generators move in fours
+
 struct RandomState {
   std::atomic<uint64_t> seed{c10::default_rng_seed_val}, offset{0};
 };

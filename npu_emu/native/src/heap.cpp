@@ -314,6 +314,8 @@ NPU_EXPOSE(heap_set_fraction, [](int64_t device, double fraction) {
   Lock lock(state_mutex());
   heap_of(device).fraction = fraction;
 });
+NPU_EXPOSE(heap_empty_cache, [] { empty_cache(); });
+NPU_EXPOSE(heap_reset_peaks, [](int64_t device) { reset_statistics(device, true); });
 NPU_EXPOSE(heap_fraction, [](int64_t device) { return heap_of(device).fraction; });
 NPU_EXPOSE(heap_describe, [](int64_t device) { return describe(device); });
 NPU_EXPOSE(heap_keep_history, [](int64_t length, bool sites) {

@@ -1,0 +1,126 @@
+"""The rules of stream capture: which streams are in one, what they may not do, and whether all came back."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from npu_emu import findings
+from npu_emu.errors import ErrorCode, acl_error, error_suffix
+from npu_emu.native import library
+from npu_emu.rules import EventKind, RuntimeEvent
+from npu_emu.runtime import races, signals
+
+StreamKey = tuple[int, int]
+
+_WATCHED: tuple[EventKind, ...] = (
+    *("record_event", "wait_event", "synchronize_event", "synchronize_stream", "synchronize_device"),
+    *("seed_generator", "seek_generator"),
+)
+_SOURCE = "Ascend/pytorch: torch_npu/csrc/core/npu/NPUGraph.cpp; vllm-project/vllm-ascend issues 3963 and 13792"
+
+
+def refusal(error: Exception, advice: str | None = None) -> Exception:
+    findings.report("error", "torch.npu.NPUGraph", str(error), source=_SOURCE, advice=advice)
+    return error
+
+
+@dataclass
+class Capture:
+    """A stream joins by waiting for a captured event, and has come back once the origin has waited for its work."""
+
+    graph: int
+    origin: StreamKey
+    seen: dict[StreamKey, Counter[StreamKey]] = field(default_factory=dict)
+    """For each member, how many steps of each other member it has waited for."""
+    events: dict[int | None, Counter[StreamKey]] = field(default_factory=dict)
+
+    def add(self, stream: StreamKey) -> None:
+        self.seen[stream] = Counter()
+        library.call("graph_add_stream", self.graph, *stream)
+
+    def steps(self, stream: StreamKey) -> int:
+        return library.call("graph_steps_on", self.graph, *stream)
+
+
+_captures: list[Capture] = []
+
+
+def _capture_of(stream: StreamKey) -> Capture | None:
+    return next((capture for capture in _captures if stream in capture.seen), None)
+
+
+def _watch(event: RuntimeEvent) -> None:
+    stream = event.device, event.stream or 0
+    if event.kind == "wait_event":
+        for each in _captures:
+            if event.event in each.events:
+                if stream not in each.seen:
+                    each.add(stream)
+                each.seen[stream] |= each.events[event.event]
+    elif event.kind == "record_event":
+        for each in _captures:
+            each.events.pop(event.event, None)
+        if capture := _capture_of(stream):
+            capture.events[event.event] = capture.seen[stream] | Counter({stream: capture.steps(stream)})
+    elif event.kind == "synchronize_event":
+        if any(event.event in each.events for each in _captures):
+            raise refusal(
+                acl_error("aclrtSynchronizeEvent(event)", 107028, "EE9999: Inner Error!\nreason=event is captured")
+            )
+    elif _capture_of(stream):
+        raise _forbidden(event)
+
+
+def _forbidden(event: RuntimeEvent) -> Exception:
+    if event.kind == "seed_generator":
+        return refusal(
+            RuntimeError(
+                "NPUGeneratorImpl::set_current_seed can be called during stream capture "
+                "only if new seed is the same as the original seed."
+            )
+        )
+    if event.kind == "seek_generator":
+        message = (
+            "Cannot call NPUGeneratorImpl::get_offset or set_offset while in capture mode during NPU graph capture."
+        )
+        return refusal(RuntimeError(message + error_suffix("PTA", ErrorCode.NOT_SUPPORT)))
+    detail = f"EE9999: Inner Error!\nNot allow to synchronize captured-stream, stream_id={event.stream}. reason=stream is captured"
+    return refusal(
+        acl_error("c10_npu::acl::AclrtSynchronizeStreamWithTimeout(stream)", 107027, detail),
+        "Move `.item()`, `.cpu()`, blocking copies, data-dependent shapes and CPU fallbacks out of the captured region.",
+    )
+
+
+def begin(graph: int, origin: StreamKey) -> Capture:
+    if _capture_of(origin):
+        raise refusal(
+            acl_error(
+                "c10_npu::acl::AclmdlRICaptureBegin(stream)", 107027, "EE9999: Inner Error!\nreason=stream is captured"
+            )
+        )
+    capture = Capture(graph, origin)
+    capture.add(origin)
+    _captures.append(capture)
+    signals.watch(_watch, _WATCHED)
+    races.assume_all_finished()  # captured work does not run now, so it races with nothing outside the graph
+    return capture
+
+
+def end(capture: Capture) -> None:
+    """Stop capturing, and raise if a stream was left behind."""
+    _captures.remove(capture)
+    signals.watch(_watch, _WATCHED if _captures else ())
+    waited_for = capture.seen[capture.origin]
+    unjoined = any(stream != capture.origin and waited_for[stream] < capture.steps(stream) for stream in capture.seen)
+    library.call("graph_finish", capture.graph)
+    races.assume_all_finished()
+    if unjoined:
+        detail = (
+            "EE9999: Inner Error!\nrtStreamEndCapture execution failed, "
+            "reason=capture model contains a stream that was not joined to the original stream"
+        )
+        raise refusal(
+            acl_error("c10_npu::acl::AclmdlRICaptureEnd(capture_stream_, &model_ri)", 107025, detail),
+            "Before capture ends, call `torch.npu.current_stream().wait_stream(side)` for each side stream.",
+        )

@@ -1,0 +1,194 @@
+"""`NPUGraph`: work captured once and replayed on the same buffers."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import types
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NoReturn
+
+import torch
+
+from npu_emu import findings
+from npu_emu.core import session as sessions
+from npu_emu.errors import ErrorCode, error_suffix
+from npu_emu.native import library
+from npu_emu.runtime import capture, devices, memory, pools, streams
+from npu_emu.runtime.pools import PoolId
+
+_ids = itertools.count(1)
+
+
+def _refuse(message: str, code: ErrorCode | None = None) -> NoReturn:
+    raise capture.refusal(RuntimeError(message + (error_suffix("PTA", code) if code else "")))
+
+
+def is_current_stream_capturing() -> bool:
+    return sessions.is_started() and library.call("is_capturing")
+
+
+class NPUGraph:
+    """Captured work does not run until `replay`, which runs it on whatever its tensors then hold."""
+
+    def __init__(self) -> None:
+        self._releases: list[Callable[[], object]] = []
+        self._capture: capture.Capture | None = None
+        self._finished: capture.Capture | None = None
+        self._pool: PoolId = (0, 0)
+
+    def capture_begin(self, pool: PoolId | None = None, capture_error_mode: str = "global") -> None:
+        stream = streams.current_stream()
+        profile = sessions.current().profile
+        if capture_error_mode not in ("global", "thread_local", "relaxed"):
+            _refuse(
+                f"Unknown capture error mode. Expected `global`, `thread_local`, or `relaxed`, got {capture_error_mode}"
+            )
+        if not profile.graph_capture:
+            # The refusal is certain, but no log shows its wording.
+            _refuse(f"NPU graph capture is not supported on {profile.device_name}.", ErrorCode.NOT_SUPPORT)
+        if os.environ.get("TASK_QUEUE_ENABLE") == "2":
+            _refuse(
+                "Do not support TASK_QUEUE_ENABLE = 2 during NPU graph capture, please export TASK_QUEUE_ENABLE=1/0.",
+                ErrorCode.NOT_SUPPORT,
+            )
+        if self._finished or self._capture:
+            _refuse(
+                "This NPUGraph instance already owns a captured graph. To capture a new graph, create a new instance."
+            )
+        if stream.stream_id == 0:
+            _refuse(
+                "NPU graphs must be captured on a non-default stream. "
+                "(However, after capture, it's ok to replay them on the default stream.)"
+            )
+        number, self._pool = next(_ids), pool or pools.new_pool_id()
+        library.call("graph_create", number, self._pool[1])
+        self._releases += [pools.hold(self._pool, self), weakref.finalize(self, library.call, "graph_destroy", number)]
+        self._capture = capture.begin(number, (stream.device_index, stream.stream_id))
+
+    def capture_end(self) -> None:
+        stream = streams.current_stream()
+        if self._capture is None:
+            _refuse("capture_end() called before capture_begin().")
+        if (stream.device_index, stream.stream_id) != self._capture.origin:
+            _refuse("Capture must end on the same stream it began on.")
+        ending, self._capture = self._capture, None
+        capture.end(ending)
+        self._finished = ending
+
+    def _captured(self, method: str) -> capture.Capture:
+        if self._finished is None:
+            _refuse(f"Called NPUGraph::{method} without a preceding successful capture.")
+        return self._finished
+
+    def replay(self) -> None:
+        finished = self._captured("replay")
+        if is_current_stream_capturing():
+            _refuse(
+                "Cannot prepare for replay during capturing stage. during NPU graph capture.", ErrorCode.NOT_SUPPORT
+            )
+        library.call("graph_replay", finished.graph, finished.origin[0])
+
+    def pool(self) -> PoolId:
+        self._captured("pool()")
+        return self._pool
+
+    def reset(self) -> None:
+        """Forget the captured work and let go of its memory."""
+        if self._capture:
+            _refuse("Cannot reset an NPUGraph while it is capturing.")
+        self._finished = None
+        while self._releases:
+            self._releases.pop()()
+
+    def register_generator_state(self, generator: torch.Generator) -> None:
+        """Capture finds the generators that it draws from by itself."""
+
+    def update(self, cpu_update_input: object) -> None:
+        raise findings.gap("torch.npu.NPUGraph.update", "Updating a captured graph's arguments is not emulated.")
+
+    def debug_dump(self, debug_path: str) -> None:
+        raise findings.gap("torch.npu.NPUGraph.debug_dump", "CANN's dump of a graph is not emulated.")
+
+
+class GraphContext:
+    """Captures the work of a block into a graph, on a side stream."""
+
+    def __init__(
+        self,
+        npu_graph: NPUGraph,
+        pool: PoolId | None = None,
+        stream: torch.Stream | None = None,
+        auto_dispatch_capture: bool = False,  # it only prepares for `NPUGraph.update`
+        capture_error_mode: str = "global",
+    ) -> None:
+        self.npu_graph, self.pool, self.capture_error_mode = npu_graph, pool, capture_error_mode
+        self.capture_stream = _usual_stream() if stream is None else stream
+
+    def __enter__(self) -> None:
+        devices.synchronize()
+        memory.empty_cache()
+        with ExitStack() as steps:
+            steps.enter_context(streams.stream(self.capture_stream))
+            self.npu_graph.capture_begin(self.pool, self.capture_error_mode)
+            steps.callback(self.npu_graph.capture_end)
+            self._steps = steps.pop_all()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._steps.__exit__(*exception)
+
+
+_usual_streams: dict[int, streams.Stream] = {}
+
+
+def _usual_stream() -> streams.Stream:
+    """Pools are per stream, so graphs that share a pool must share a stream to reuse each other's memory."""
+    device = devices.current_device()
+    if device not in _usual_streams:
+        _usual_streams[device] = streams.Stream()
+    return _usual_streams[device]
+
+
+class _TorchWithNpuForCuda:
+    cuda = types.SimpleNamespace(
+        CUDAGraph=NPUGraph,
+        graph=GraphContext,
+        Stream=streams.Stream,
+        stream=streams.stream,
+        synchronize=devices.synchronize,
+    )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+
+def make_graphed_callables(*arguments: Any, **keywords: Any) -> Any:
+    """As `torch.cuda.make_graphed_callables`, whose code this runs: it needs nothing of CUDA but these few names."""
+    original = torch.cuda.graphs.make_graphed_callables
+    names = original.__globals__ | {"torch": _TorchWithNpuForCuda(), "graph_pool_handle": pools.new_pool_id}
+    rebound = types.FunctionType(original.__code__, names, argdefs=original.__defaults__)
+    rebound.__kwdefaults__ = original.__kwdefaults__
+    return rebound(*arguments, **keywords)
+
+
+def _not_emulated(name: str) -> Callable[..., NoReturn]:
+    def call(*arguments: object) -> NoReturn:
+        raise findings.gap(f"torch.npu.{name}", "Updating the tasks of a captured graph is not emulated.")
+
+    return call
+
+
+graph_task_group_begin = _not_emulated("graph_task_group_begin")
+graph_task_group_end = _not_emulated("graph_task_group_end")
+graph_task_update_begin = _not_emulated("graph_task_update_begin")
+graph_task_update_end = _not_emulated("graph_task_update_end")
+
+
+def super_kernel_scope_begin(scope_name: str | None = None) -> None:
+    """Marks kernels for CANN to fuse, which changes no result."""
+
+
+def super_kernel_scope_end(scope_name: str | None = None) -> None:
+    """Ends what `super_kernel_scope_begin` began."""
