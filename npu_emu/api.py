@@ -4,11 +4,17 @@ from npu_emu.config import Settings
 from npu_emu.errors import ErrorCode, NotEmulatedError, acl_error, error_suffix
 from npu_emu.findings import Finding
 from npu_emu.hookspecs import hookimpl
-from npu_emu.rules import Call, Check, GuardRule, Kernel, Mixing, Operator, Rule, RuntimeEvent
+from npu_emu.rules import Arithmetic, Call, Check, GuardRule, Kernel, Mixing, Operator, Rule, RuntimeEvent
 from npu_emu.soc.profile import Evidence, Profile
+from npu_emu.soc.tables import SOCS
 from npu_emu.soc.tables import index as read_table
 
+TABLES = SOCS / "tables"
+"""The folder of the shipped tables."""
+
 __all__ = [
+    "TABLES",
+    "Arithmetic",
     "Call",
     "Check",
     "ErrorCode",

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from npu_emu.errors import ConfigError, c_integer
+
+if TYPE_CHECKING:
+    from npu_emu.soc.profile import Profile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +39,35 @@ class Settings:
     compatible_impl: bool = False
     """`TORCH_NPU_USE_COMPATIBLE_IMPL`, or `torch.npu.use_compatible_impl`."""
 
+    inf_nan_enabled: bool = True
+    """False under `INF_NAN_MODE_ENABLE=0`."""
+
+    inf_nan_forced_off: bool = False
+    """`INF_NAN_MODE_FORCE_DISABLE`."""
+
+    options: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """What the program has set through `torch.npu.set_option` and the switches built on it, by upstream's names."""
+
+    @property
+    def jit_compile(self) -> bool:
+        return self.options.get("jitCompile") == "enable"
+
+    @property
+    def conv_hf32(self) -> bool:
+        return self.options.get("ALLOW_CONV_HF32") != "disable"
+
+    @property
+    def matmul_hf32(self) -> bool:
+        return self.options.get("ALLOW_MATMUL_HF32") == "enable"
+
+    def allows_internal_formats(self, profile: Profile) -> bool:
+        chosen = self.options.get("ALLOW_INTERNAL_FORMAT")
+        return chosen != "disable" if chosen else profile.internal_formats == "on"
+
+    def saturates(self, profile: Profile) -> bool:
+        """Whether the chip is in saturation mode, as opposed to giving inf and nan."""
+        return profile.overflow == "saturate" or (profile.overflow == "switchable" and self.inf_nan_forced_off)
+
     @classmethod
     def from_environment(cls) -> Settings:
         silenced = c_integer("TORCH_NPU_WARNING_DISABLE", c_integer("TORCH_NPU_DISABLED_WARNING")) == 1
@@ -45,6 +79,8 @@ class Settings:
             visible_devices=os.environ.get("ASCEND_RT_VISIBLE_DEVICES"),
             streams_per_device=c_integer("STREAMS_PER_DEVICE") if "STREAMS_PER_DEVICE" in os.environ else None,
             compatible_impl=os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL") == "1",
+            inf_nan_enabled=bool(c_integer("INF_NAN_MODE_ENABLE", 1)),
+            inf_nan_forced_off=bool(c_integer("INF_NAN_MODE_FORCE_DISABLE")),
         )
 
 

@@ -48,6 +48,8 @@ class Call:
     warn: Callable[[str], None]
     """Prints one of torch_npu's C++ warnings: once, on stderr."""
     _evidence: Check | Rule
+    non_finite: Sequence[torch.Tensor] = ()
+    """For a check with `when_non_finite`: the results and written arguments that hold an inf or a nan."""
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
@@ -116,6 +118,12 @@ class Check:
     """When tensors are on different devices in a way that this does not allow."""
     when_internal_format: bool = False
     when_host_generator: bool = False
+    when_non_finite: bool = False
+    """After the operator has run, when a result holds an inf or a nan; no other condition then counts.
+
+    `judge` sees CPU tensors over the device's bytes, and may change `call.non_finite` in place. Unlike other checks
+    it also sees the pieces of an operator that the chip runs whole.
+    """
     only_notes: bool = False
     """Set this if `judge` does nothing but leave findings. It is then skipped while nobody listens."""
 
@@ -124,6 +132,26 @@ class Check:
     advice: str | None = None
     plugin: str | None = None
     """Filled in by the core."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arithmetic:
+    """How a matrix product or a convolution is computed. It is carried out natively, unless the rule has a kernel."""
+
+    factors: tuple[str, ...]
+    """The arguments that are multiplied."""
+    mantissa_bits: int = 23
+    """float32 factors are first rounded to this many bits, ties to even."""
+    through_half: bool = False
+    """Whether float32 factors are first rounded to float16 instead."""
+    widened: tuple[torch.dtype, ...] = ()
+    """Narrow dtypes that are computed in float32 and rounded once."""
+    widened_from_rows: int = 0
+    """A product with fewer rows or columns than this is left to torch's narrow kernel."""
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.mantissa_bits <= 23:
+            raise ValueError(f"mantissa_bits must be from 1 to 23, not {self.mantissa_bits}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,6 +169,7 @@ class Rule:
     """Merged by name and run in the order of their names' first appearance. `None` removes another plugin's check."""
     kernel: Kernel | None = None
     """Computes the result in place of torch's CPU kernel."""
+    arithmetic: Arithmetic | None = None
     synchronizes: bool | None = None
     """Whether the host waits for the stream, as it must to learn a value or a size."""
     host_results: Collection[int] | None = None

@@ -12,7 +12,7 @@ import torch
 
 from npu_emu import findings
 from npu_emu.native import library
-from npu_emu.rules import Check, Kernel, Operator, Rule
+from npu_emu.rules import Arithmetic, Check, Kernel, Operator, Rule
 
 _ALL = -1
 _MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
@@ -72,7 +72,15 @@ def _bits(positions: Iterable[int]) -> int:
 
 def is_conditional(check: Check) -> bool:
     conditions = check.when_outside, check.when_rank_above, check.when_mixed
-    return any(each is not None for each in conditions) or check.when_internal_format or check.when_host_generator
+    flags = check.when_internal_format, check.when_host_generator, check.when_non_finite
+    return any(each is not None for each in conditions) or any(flags)
+
+
+@cache
+def _arithmetic(arithmetic: Arithmetic, factors: int) -> int:
+    """A number for `Arithmetic` in numerics.cpp."""
+    rest = arithmetic.widened_from_rows, arithmetic.mantissa_bits, arithmetic.through_half
+    return library.call("define_arithmetic", factors, mask(arithmetic.widened), *rest)
 
 
 def encode(op: Operator, rule: Rule, *, inspect: bool) -> tuple[Any, ...]:
@@ -86,6 +94,7 @@ def encode(op: Operator, rule: Rule, *, inspect: bool) -> tuple[Any, ...]:
         Flag.BASE_FORMATS: any(check.when_internal_format for check in checks),
         Flag.SYNCHRONIZES: rule.synchronizes or rule.where == "cpu",
         Flag.DEVICE_RANDOM: rule.where != "cpu",
+        Flag.SCAN_RESULTS: any(check.when_non_finite for check in checks),
     }
 
     def allowed(name: str) -> int:
@@ -102,7 +111,7 @@ def encode(op: Operator, rule: Rule, *, inspect: bool) -> tuple[Any, ...]:
         _ALL if all(mixing.host_scalars for mixing in mixings) else 0,
         reduce(operator.and_, (positions(mixing.host_arguments) for mixing in mixings), _ALL),
         _bits(rule.host_results or ()),
-        0,
+        _arithmetic(rule.arithmetic, positions(rule.arithmetic.factors)) if rule.arithmetic else 0,
         tuple(map(allowed, names)),
     )
 
@@ -144,3 +153,7 @@ def apply(kernel: Kernel, op: Operator, values: Sequence[Any]) -> tuple[Any, ...
     count = len(op.schema.returns)
     results = () if count == 0 else (returned,) if count == 1 else returned
     return tuple(tuple(result) if isinstance(result, list | tuple) else result for result in results)
+
+
+def dtype_of(number: int) -> torch.dtype | None:
+    return (_enum("ScalarType") or {}).get(number)

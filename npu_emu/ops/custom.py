@@ -1,12 +1,20 @@
-"""The `torch.ops.npu` namespace: every operator of torch_npu, with its real schema."""
+"""The `torch.ops.npu` namespace: every operator of torch_npu, with its real schema.
+
+A kernel gets the npu tensors and runs above autograd, so it is differentiated through the operators that it calls,
+or by a `torch.autograd.Function` of its own.
+"""
 
 from __future__ import annotations
 
 from functools import cache, partial
 from typing import Any
 
+import torch
+
 from npu_emu import findings
+from npu_emu.core import operators
 from npu_emu.core import session as sessions
+from npu_emu.errors import ErrorCode, error_suffix
 from npu_emu.native import library
 from npu_emu.soc import tables
 
@@ -29,14 +37,48 @@ def _overload(row: tables.Row) -> str:
     return row["schema"].partition("(")[0]
 
 
+@cache
+def _defaults(name: str) -> tuple[list[Any], dict[str, Any]]:
+    """Those of the positional and of the keyword-only arguments. torch leaves out what is at its default."""
+    arguments = operators.describe(name).schema.arguments
+    positional = [each.default_value for each in arguments if not each.kwarg_only]
+    return positional, {each.name: each.default_value for each in arguments if each.kwarg_only}
+
+
 def _run(name: str, *arguments: Any, **keywords: Any) -> Any:
+    sessions.start()
     if (kernel := sessions.current().kernels.get(name)) is None:
         raise findings.gap(name, f"The operator 'torch_npu.{name.removeprefix('npu::')}' is not emulated.")
-    return kernel(*arguments, **keywords)
+    positional, keyword_only = _defaults(name)
+    return kernel(*arguments, *positional[len(arguments) :], **keyword_only | keywords)
 
 
 def install() -> None:
     namespace = library.permanent_library("npu", "FRAGMENT")
     for row in _rows():
         namespace.define(row["schema"])
-        namespace.impl(_overload(row), "CompositeExplicitAutograd", partial(_run, f"npu::{_overload(row)}"))
+        namespace.impl(_overload(row), operators.IMPLICIT, partial(_run, f"npu::{_overload(row)}"))
+
+
+def refusal(
+    op: str, message: str, submodule: str = "PTA", code: ErrorCode | None = None, source: str = "Ascend/pytorch"
+) -> RuntimeError:
+    """Report that the chip refuses a call, and return the error to raise. With a `code` it gets the ERR suffix."""
+    findings.report("error", op, message, source=source)
+    return RuntimeError(message + (error_suffix(submodule, code) if code else ""))
+
+
+def require_npu(op: str, device: torch.device) -> None:
+    if device.type != "npu":
+        message = "Expected NPU tensor, please check whether the input tensor device is correct."
+        raise refusal(op, message, "PTA", ErrorCode.PARAM, "Ascend/pytorch: torch_npu/csrc/core/npu/DeviceUtils.h")
+
+
+def require_legacy_kernels(op: str) -> None:
+    """For an operator that has no aclnn kernel."""
+    if not sessions.current().profile.legacy_kernels:
+        message = (
+            "Current device only support aclnn operator, "
+            f"but current operator {op.removeprefix('npu::')} do not have aclnn implementation"
+        )
+        raise refusal(op, message, "PTA", ErrorCode.NOT_SUPPORT, "Ascend/op-plugin: torchnpugen/gen.py")

@@ -1,0 +1,230 @@
+"""The operators that give a storage its format, and read it.
+
+Source: Ascend/pytorch, torch_npu/csrc: aten/common/FormatCastKernelNpu.cpp, aten/common/TensorFactories.cpp and
+framework/InferFormat.cpp; hicann/ops-math: conversion/npu_format_cast.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_emu import findings
+from npu_emu.core import session as sessions
+from npu_emu.errors import ErrorCode
+from npu_emu.native import library
+from npu_emu.ops import casts, layouts
+from npu_emu.ops.custom import refusal, require_npu
+from npu_emu.ops.layouts import BASES, NZ_FAMILY, Format
+from npu_emu.ops.registry import kernel
+
+_CAST = "npu::npu_format_cast"
+_SOURCE = "Ascend/pytorch: torch_npu/csrc/aten/common/FormatCastKernelNpu.cpp"
+
+# What aclnnNpuFormatCast is known to take.
+_ACLNN_DTYPES = {
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn),
+    *(torch.int8, torch.uint8, torch.int32, torch.uint32),
+}
+
+
+def _warn_once(text: str) -> None:
+    """These come from torch's own warning macro, so Python sees them."""
+    warned = sessions.current().warned
+    if text not in warned:
+        warned.add(text)
+        warnings.warn(text, stacklevel=2)
+
+
+def _known(code: int) -> Format:
+    if code not in BASES:
+        raise refusal(_CAST, f"unknown format type:{code}", source=_SOURCE)
+    return Format(code)
+
+
+def _fitted(shape: Sequence[int], format: Format) -> Format:
+    """The format that a new storage really gets, given its rank."""
+    rank = len(shape)
+    if format == Format.FRACTAL_NZ and rank < 2:
+        _warn_once("Cannot create tensor with NZ format while dim < 2, tensor will be created with ND format.")
+        return Format.ND
+    if rank == 0 or (format == Format.NCHW and rank != 4):
+        return Format.ND
+    if format == Format.NCDHW or (format == Format.ND and rank == 4):
+        return layouts.default_format(rank)
+    if BASES[format] == Format.NCDHW and rank < 5:
+        target = "FZ_3D" if format == Format.FRACTAL_Z_3D else format.name
+        raise refusal(_CAST, f"dim ({list(shape)}) cannot convert to {target}", source=_SOURCE)
+    if format == Format.NHWC and rank != 4:
+        raise refusal(_CAST, "input dim should be equal to 4 when InferShapeofNHWC", "OPS", ErrorCode.PARAM, _SOURCE)
+    return format
+
+
+def _permitted(format: Format) -> Format:
+    session = sessions.current()
+    if not layouts.is_internal(format) or session.settings.allows_internal_formats(session.profile):
+        return format
+    _warn_once(
+        "Cannot create tensor with internal format while allow_internal_format=False, "
+        "tensor will be created with base format."
+    )
+    return BASES[format]
+
+
+def _has_aclnn_cast() -> bool:
+    """The chips that keep internal formats off by default are those that have aclnnNpuFormatCast."""
+    profile = sessions.current().profile
+    return not profile.legacy_kernels or (profile.internal_formats != "on" and profile.cann_version.at_least("9.1.0"))
+
+
+def _aclnn_converts(tensor: Tensor, target: Format) -> bool:
+    """Whether aclnnNpuFormatCast does the work. Unlike the legacy kernel, it ignores `allow_internal_format`."""
+    source = layouts.format_of(tensor)
+    to_nz = target in NZ_FAMILY and tensor.dim() >= 2 and tensor.dtype in _ACLNN_DTYPES
+    from_nz = source in NZ_FAMILY and target == Format.ND
+    if not sessions.current().profile.legacy_kernels:
+        return from_nz or (to_nz and not layouts.is_internal(source))
+    plain = layouts.is_whole(tensor) and (tensor.is_contiguous() or not layouts.is_internal(source))
+    return _has_aclnn_cast() and plain and (from_nz or (to_nz and source == Format.ND))
+
+
+def _convert_by_aclnn(tensor: Tensor, target: Format, tile_dtype: int | None) -> Tensor:
+    source = layouts.format_of(tensor)
+    if layouts.is_internal(source) and not tensor.is_contiguous():
+        message = f"npu_format_cast aclnn interface does not support non-contiguous tensor with internal format {source.name}."
+        raise refusal(_CAST, message, "OPS", ErrorCode.NOT_SUPPORT, _SOURCE)
+    itemsize = None if tile_dtype is None else casts.storage_dtype(tile_dtype).itemsize
+    return layouts.copy_in_format(tensor, _fitted(tensor.shape, target), itemsize, compact=True)
+
+
+def _convert(tensor: Tensor, target: Format, tile_dtype: int | None) -> Tensor:
+    if tile_dtype is not None and not _has_aclnn_cast():
+        message = "customize_dtype is not supported by the current soc version."
+        raise refusal(_CAST, message, "PTA", ErrorCode.NOT_SUPPORT, _SOURCE)
+    if _aclnn_converts(tensor, target):
+        return _convert_by_aclnn(tensor, target, tile_dtype)
+    source, shape = layouts.format_of(tensor), layouts.stored_shape(tensor) or tensor.shape
+    if not sessions.current().profile.legacy_kernels:
+        findings.report(
+            "unverified",
+            _CAST,
+            f"This chip is not known to convert a {tensor.dim()}-dim {tensor.dtype} tensor from {source.name} to "
+            f"{target.name}, and may well refuse. Here the result has a base format.",
+            confidence="inferred",
+            source="hicann/ops-math: conversion/npu_format_cast/op_host/op_api/aclnn_npu_format_cast.cpp",
+            advice="On this chip, cast only between ND and FRACTAL_NZ.",
+        )
+    target = _fitted(shape, _permitted(target))
+    if layouts.is_internal(source) and layouts.is_internal(target) and BASES[source] != BASES[target]:
+        raise refusal(_CAST, f"unsupported cast from {source.name} to {target.name}", source=_SOURCE)
+    return layouts.copy_in_format(tensor, target, compact=False)
+
+
+class NpuFormatCast(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, target: Format, tile_dtype: int | None) -> Tensor:
+        return _convert(tensor, target, tile_dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return gradient, None, None
+
+
+@kernel("npu::_npu_format_cast", "npu::_npu_format_cast.aclnn", "npu::_npu_format_cast.input_dtype")
+def _format_cast(
+    tensor: Tensor, code: int, customize_dtype: int | None = None, input_dtype: int | None = None
+) -> Tensor:
+    require_npu(_CAST, tensor.device)
+    source, target = layouts.format_of(tensor), _known(code)
+    if source == target:
+        return tensor
+    if not layouts.is_internal(source) and not layouts.is_internal(target):
+        # Between base formats only the label changes, on the input itself.
+        layouts.tag(tensor, target, layouts.stored_shape(tensor) or (storage_size(tensor),))
+        return tensor
+    if layouts.is_internal(target):
+        _pass_formats_on()
+    return NpuFormatCast.apply(tensor, target, input_dtype if customize_dtype is None else customize_dtype)
+
+
+@kernel("npu::npu_format_cast", "npu::npu_format_cast.Tensor")
+def format_cast(
+    tensor: Tensor, target: int | Tensor, *, customize_dtype: int | None = None, input_dtype: int | None = None
+) -> Tensor:
+    code = get_format(target) if isinstance(target, Tensor) else target
+    return _format_cast(tensor, code, customize_dtype, input_dtype)
+
+
+@kernel("npu::npu_format_cast_.acl_format")
+def format_cast_(tensor: Tensor, code: int, **dtypes: int | None) -> Tensor:
+    with layouts.unchecked():
+        result = format_cast(tensor, code, **dtypes)
+        if result is not tensor:
+            tensor.set_(result.untyped_storage(), result.storage_offset(), result.shape, result.stride())
+    return tensor
+
+
+@kernel("npu::npu_format_cast_")
+def _format_cast_into(tensor: Tensor, source: Tensor, **dtypes: int | None) -> Tensor:
+    """Writes the source's values in the format that `tensor` has."""
+    if get_format(tensor) == get_format(source):
+        return tensor.copy_(source)
+    with layouts.unchecked():
+        return tensor.copy_(source)
+
+
+@kernel("npu::get_npu_format")
+def get_format(tensor: Tensor) -> int:
+    require_npu("npu::get_npu_format", tensor.device)
+    return int(layouts.format_of(tensor))
+
+
+@kernel("npu::get_storage_size")
+def storage_size(tensor: Tensor) -> int:
+    require_npu("npu::get_storage_size", tensor.device)
+    return tensor.untyped_storage().nbytes() // tensor.itemsize
+
+
+@kernel("npu::empty_with_format")
+def _empty_with_format(
+    shape: Sequence[int], *, dtype: torch.dtype | None, device: torch.device | None, acl_format: int, **options: Any
+) -> Tensor:
+    device = device or torch.device("cpu")
+    require_npu("npu::empty_with_format", device)
+    # A tensor without data, for torch's own errors about the shape and the options.
+    torch.empty(shape, layout=options["layout"], device="meta")
+    if options["pin_memory"]:
+        raise refusal("npu::empty_with_format", "Only dense CPU tensors can be pinned", "OPS", ErrorCode.TYPE)
+    format = _fitted(shape, _known(acl_format))
+    if layouts.is_internal(format):
+        _pass_formats_on()
+    return layouts.allocate(shape, format, dtype or torch.get_default_dtype(), device)
+
+
+@kernel("npu::unsafe_empty_with_format")
+def _unsafe_empty_with_format(shape: Sequence[int], *, acl_format: int, keep_format: bool, **options: Any) -> Tensor:
+    return _empty_with_format(
+        shape, acl_format=acl_format if keep_format else _permitted(_known(acl_format)), **options
+    )
+
+
+@cache
+def _pass_formats_on() -> None:
+    """Put off until an internal format is first asked for, so that other programs pay nothing."""
+    for name in ("aten::clone", "aten::empty_like"):
+        library.call("pass_format_through", name)
+
+
+@library.handler("inherit_format")
+def _inherit_format(source: Tensor, result: Tensor) -> Tensor:
+    if result.device != source.device or result.layout != torch.strided:
+        return result
+    if not (layouts.is_whole(source) and source.is_contiguous()):
+        return result
+    format = _permitted(layouts.format_of(source))
+    return layouts.copy_in_format(result, format, compact=True) if layouts.is_internal(format) else result

@@ -1,2 +1,61 @@
+"""The overflow mode, as `torch.npu` shows it. What overflow does to values is the `numerics` plugin's."""
+
+from __future__ import annotations
+
+import math
+import warnings
+
+import torch
+
+from npu_emu.core import session as sessions
+from npu_emu.errors import ErrorCode, error_suffix
+from npu_emu.ops.custom import refusal
+
+
+def is_support_inf_nan() -> bool:
+    """False in saturation mode."""
+    sessions.start()
+    session = sessions.current()
+    return not session.settings.saturates(session.profile)
+
+
+def get_npu_overflow_flag() -> bool:
+    """Whether anything has overflowed since the flag was cleared. Saturation mode only."""
+    if is_support_inf_nan():
+        message = "Unsupported api when soc_version >= Ascend910B1, please use npu_check_overflow"
+        source = "Ascend/pytorch: torch_npu/npu/utils.py"
+        raise refusal("torch.npu.get_npu_overflow_flag", message, "PTA", ErrorCode.NOT_SUPPORT, source)
+    return bool(torch.ops.npu.npu_get_float_status(torch.empty(8, device="npu"))[0].item())
+
+
+def clear_npu_overflow_flag() -> None:
+    if is_support_inf_nan():
+        message = "When soc_version >= Ascend910B1, clear_npu_overflow_flag is useless. Please remove it."
+        return warnings.warn(message, stacklevel=2)
+    torch.ops.npu.npu_clear_float_status(torch.empty(8, device="npu"))
+    return None
+
+
+def npu_check_overflow(grad: float | torch.Tensor) -> bool:
+    """Whether `grad` sums to an inf or a nan. In saturation mode, reads and clears the flag instead."""
+    if not is_support_inf_nan():
+        if overflowed := get_npu_overflow_flag():
+            clear_npu_overflow_flag()
+        return overflowed
+    if not isinstance(grad, float | torch.Tensor):
+        raise RuntimeError("Unsupported type." + error_suffix("PTA", ErrorCode.TYPE))
+    return not math.isfinite(grad if isinstance(grad, float) else grad.float().sum().item())
+
+
+def _check_mode(session: sessions.Session) -> None:
+    settings = session.settings
+    if session.profile.overflow == "switchable" and not (settings.inf_nan_enabled or settings.inf_nan_forced_off):
+        message = (
+            "INF_NAN_MODE_ENABLE shouldn't be set to 0 on the current device. If you want to disable "
+            "inf-nan mode, please export INF_NAN_MODE_FORCE_DISABLE=1"
+        )
+        raise refusal("torch.npu.init", message, source=session.profile.evidence["overflow"].source)
+
+
 def install() -> None:
-    pass
+    sessions.on_start.append(_check_mode)

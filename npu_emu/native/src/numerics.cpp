@@ -1,9 +1,87 @@
 #include "numerics.h"
 
+#include <ATen/ops/empty_like.h>
+
 namespace npu_emu {
 namespace {
 
-constexpr int64_t kFewestRowsWorthWidening = 4;  // below this, converting the weights costs more than it saves
+// `Arithmetic` in rules.py. The masks have one bit per argument and per dtype.
+struct Arithmetic {
+  int64_t factors, widened, widened_from_rows, mantissa_bits;
+  bool through_half;
+
+  bool is_factor(size_t position) const { return factors >> position & 1; }
+};
+
+NPU_EXPOSE(define_arithmetic, [](int64_t factors, int64_t widened, int64_t rows, int64_t bits, bool through_half) {
+  return reinterpret_cast<int64_t>(new Arithmetic{factors, widened, rows, bits, through_half});  // never freed
+});
+
+constexpr int kFloatMantissaBits = 23;
+
+// To nearest, ties to even. An inf or a nan stays as it is.
+Tensor round_mantissa(const Tensor& tensor, int kept) {
+  const Tensor source = tensor.is_non_overlapping_and_dense() ? tensor.resolve_neg() : tensor.contiguous();
+  Tensor result = at::empty_like(source);
+  const auto* from = static_cast<const uint32_t*>(source.const_data_ptr());
+  auto* to = static_cast<uint32_t*>(result.mutable_data_ptr());
+  const int dropped = kFloatMantissaBits - kept;
+  const uint32_t low = (1u << dropped) - 1, exponent = 0x7f800000;
+  const int64_t count = source.numel();
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) {
+    const uint32_t bits = from[i], rounded = (bits + (low >> 1) + (bits >> dropped & 1)) & ~low;
+    to[i] = (bits & exponent) == exponent ? bits : rounded;
+  }
+  return result;
+}
+
+bool is_plain(const IValue& value) {
+  if (!value.isTensor()) return false;
+  const Tensor& tensor = value.toTensor();
+  return tensor.defined() && tensor.is_cpu() && tensor.has_storage() && !tensor.is_nested() && !tensor._is_zerotensor();
+}
+
+void round_factors(const Arithmetic& arithmetic, Stack& stack) {
+  for (size_t i = 0; i < stack.size(); ++i) {
+    if (!arithmetic.is_factor(i) || !is_plain(stack[i]) || stack[i].toTensor().scalar_type() != at::kFloat) continue;
+    if (arithmetic.through_half) {
+      stack[i] = stack[i].toTensor().to(at::kHalf).to(at::kFloat);
+    } else if (arithmetic.mantissa_bits < kFloatMantissaBits) {
+      stack[i] = round_mantissa(stack[i].toTensor(), arithmetic.mantissa_bits);
+    }
+  }
+}
+
+// The narrow dtype that all tensors share, if the call is to be widened. For mixed dtypes torch's own error is due.
+std::optional<at::ScalarType> dtype_to_widen(const Arithmetic& arithmetic, const Stack& stack) {
+  const at::ScalarType dtype = stack[0].toTensor().scalar_type();
+  if (!(arithmetic.widened >> int(dtype) & 1)) return std::nullopt;
+  int64_t rows = INT64_MAX, side = -2;  // the rows of the left factor, then the columns of the right one
+  for (size_t i = 0; i < stack.size(); ++i) {
+    if (!stack[i].isTensor() || !stack[i].toTensor().defined()) continue;
+    const Tensor& tensor = stack[i].toTensor();
+    if (!is_plain(stack[i]) || tensor.scalar_type() != dtype) return std::nullopt;
+    if (arithmetic.is_factor(i)) rows = std::min(rows, tensor.dim() < 2 ? 1 : tensor.size(std::exchange(side, -1)));
+  }
+  return rows < arithmetic.widened_from_rows ? std::nullopt : std::optional(dtype);
+}
+
+void compute_in_float(const Entry& entry, at::ScalarType dtype, Stack& stack) {
+  Tensor written;  // a product writes to one argument at most, and returns it
+  for (size_t i = 0; i < stack.size(); ++i) {
+    if (!is_plain(stack[i])) continue;
+    if (entry.written[i]) written = stack[i].toTensor();
+    stack[i] = stack[i].toTensor().to(at::kFloat);
+  }
+  entry.call_host(stack);
+  for (IValue& result : stack) {
+    if (!is_plain(result)) continue;
+    const Tensor wide = result.toTensor();
+    if (written.defined() && written.sizes() != wide.sizes()) written.resize_(wide.sizes());
+    result = written.defined() ? written.copy_(wide) : wide.to(dtype);
+  }
+}
 
 // All exponent bits set means inf or nan. Adding the lowest exponent bit then carries into the sign's place.
 template <class Bits>
@@ -30,24 +108,11 @@ bool has_non_finite(const Tensor& tensor) {
 
 }  // namespace
 
-bool run_widened(const Entry& entry, int64_t dtypes, Stack& stack) {
-  const at::ScalarType dtype = stack[0].toTensor().scalar_type();
-  if (!(dtypes >> int(dtype) & 1)) return false;
-  const Tensor *left = nullptr, *right = nullptr;  // the last two tensors are the factors
-  for (const IValue& argument : stack) {
-    if (!argument.isTensor()) continue;
-    if (argument.toTensor().scalar_type() != dtype) return false;  // torch's own error is due
-    left = std::exchange(right, &argument.toTensor());
-  }
-  if (!left || left->dim() < 2 || right->dim() < 2 ||
-      std::min(left->size(-2), right->size(-1)) < kFewestRowsWorthWidening)
-    return false;
-  for (IValue& argument : stack) {
-    if (argument.isTensor()) argument = argument.toTensor().to(at::kFloat);
-  }
-  entry.call_host(stack);
-  stack[0] = stack[0].toTensor().to(dtype);
-  return true;
+bool run_widened(const Entry& entry, int64_t number, Stack& stack) {
+  const auto& arithmetic = *reinterpret_cast<const Arithmetic*>(number);
+  const auto narrow = dtype_to_widen(arithmetic, stack);
+  narrow ? compute_in_float(entry, *narrow, stack) : round_factors(arithmetic, stack);
+  return narrow.has_value();
 }
 
 void report_non_finite(const Entry& entry, const Stack& arguments, const Stack& results) {

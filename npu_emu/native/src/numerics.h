@@ -5,8 +5,9 @@
 
 namespace npu_emu {
 
-// Computes in float32 and rounds once, if the first argument's dtype is among `dtypes` and that is the quicker way.
-bool run_widened(const Entry& entry, int64_t dtypes, Stack& stack);
+// Applies a rule's `Arithmetic`, given by the number that `define_arithmetic` returned. Either it computes a narrow
+// product in float32 and returns true, or it leaves the stack, its float32 factors rounded, for the usual kernel.
+bool run_widened(const Entry& entry, int64_t arithmetic, Stack& stack);
 
 // Hands Python the results and written arguments that hold an inf or a nan.
 void report_non_finite(const Entry& entry, const Stack& arguments, const Stack& results);

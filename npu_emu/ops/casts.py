@@ -1,0 +1,90 @@
+"""torch_npu's own dtype casts. Unlike `Tensor.to`, they always copy, and they reach float64."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_emu import findings
+from npu_emu.core import encoding
+from npu_emu.errors import ErrorCode
+from npu_emu.ops.custom import refusal, require_legacy_kernels, require_npu
+from npu_emu.ops.registry import kernel
+
+_CAST = "npu::npu_dtype_cast"
+
+# `torch_npu.<dtype>` is 256 plus ACL's code. A name that torch lacks is a dtype that travels in uint8.
+_ACL_DTYPES = {
+    256 + code: name
+    for code, name in {
+        **dict(enumerate(("float32", "float16", "int8", "int32", "uint8"))),
+        **dict(enumerate(("int16", "uint16", "uint32", "int64", "uint64", "float64", "bool"), 6)),
+        16: "complex64",
+        17: "complex128",
+        27: "bfloat16",
+        29: "int4",
+        33: "complex32",
+        34: "hifloat8",
+        35: "float8_e5m2",
+        36: "float8_e4m3fn",
+        37: "float8_e8m0fnu",
+        40: "float4_e2m1",
+        41: "float4_e1m2",
+    }.items()
+}
+_PACKED = ("int4", "hifloat8", "float4_e2m1", "float4_e1m2")
+
+
+def storage_dtype(code: int) -> torch.dtype:
+    """The torch dtype that holds values of a dtype given by number, as torch or as torch_npu numbers it."""
+    if name := _ACL_DTYPES.get(code):
+        return torch.uint8 if name in _PACKED else getattr(torch, name)
+    if (dtype := encoding.dtype_of(code)) is None:
+        raise refusal(_CAST, f"Unsupported data type: {code}", "PTA", ErrorCode.NOT_SUPPORT)
+    return dtype
+
+
+def _dtype(given: int | torch.dtype) -> torch.dtype:
+    if isinstance(given, torch.dtype):
+        return given
+    if _ACL_DTYPES.get(given) in _PACKED:
+        raise findings.gap(_CAST, f"Casts to and from {_ACL_DTYPES[given]} are not emulated.")
+    return storage_dtype(given)
+
+
+class NpuDtypeCast(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.dtype = tensor.dtype
+        return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return _cast_gradient(gradient, ctx.dtype), None
+
+
+@kernel("npu::npu_dtype_cast", "npu::_npu_dtype_cast")
+def _dtype_cast(tensor: Tensor, dtype: int | torch.dtype, input_dtype: int | None = None) -> Tensor:
+    require_npu(_CAST, tensor.device)
+    if input_dtype is not None and _dtype(input_dtype) != tensor.dtype:
+        tensor = tensor.view(_dtype(input_dtype))
+    return NpuDtypeCast.apply(tensor, _dtype(dtype))
+
+
+@kernel("npu::npu_dtype_cast_backward", "npu::_npu_dtype_cast_backward")
+def _cast_gradient(
+    gradient: Tensor, dtype: int | torch.dtype, grad_dtype: int | None = None, input_dtype: int | None = None
+) -> Tensor:
+    if torch.is_grad_enabled() and gradient.is_floating_point() and not gradient.requires_grad:
+        gradient = gradient.detach().requires_grad_()  # upstream makes the result differentiable in any case
+    return _dtype_cast(gradient, dtype if input_dtype is None else input_dtype, grad_dtype)
+
+
+@kernel("npu::npu_dtype_cast_")
+def _dtype_cast_into(tensor: Tensor, source: Tensor) -> Tensor:
+    """With equal dtypes upstream copies nothing."""
+    require_legacy_kernels("npu::npu_dtype_cast_")
+    require_npu("npu::npu_dtype_cast_", tensor.device)
+    return tensor if tensor.dtype == source.dtype else tensor.copy_(source)
