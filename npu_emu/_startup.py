@@ -23,7 +23,7 @@ Soc = str | os.PathLike[str]
 _installed = False
 
 
-def _register_kernels(session: Session) -> None:
+def register_kernels(session: Session) -> None:
     for module in ("aten", "formats"):
         import_module(f"npu_emu.ops.{module}")
     from npu_emu.ops.registry import KERNELS
@@ -53,7 +53,7 @@ def _install() -> None:
     torch.utils.rename_privateuse1_backend("npu")
     for part in (session, dispatcher, claims, custom):
         part.install()
-    session.on_start += [_register_kernels, claims.claim]
+    session.on_start += [register_kernels, claims.claim]
     wiring.install(import_module("torch_npu.npu"))
 
 

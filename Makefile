@@ -1,0 +1,37 @@
+# Every target sets up what it needs in .venv. TORCH picks the release: make test TORCH=2.14.1
+PYTHON ?= python3
+TORCH ?= 2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+export NPU_EMU_BIN := $(abspath $(BIN))
+
+.PHONY: demo test sweep bench docs clean
+
+demo: $(VENV)/.demo-$(TORCH)
+	$(BIN)/npu-emu doctor
+	for soc in ascend910b ascend310b ascend910_9391 ascend950; do NPU_SOC=$$soc $(BIN)/python examples/generate.py || exit 1; done
+
+test: $(VENV)/.dev-$(TORCH)
+	$(BIN)/npu-emu doctor
+	$(BIN)/tox
+
+sweep: $(VENV)/.dev-$(TORCH)
+	$(BIN)/tox -m sweep
+
+bench: $(VENV)/.dev-$(TORCH)
+	$(BIN)/python benchmarks/run.py
+
+docs: $(VENV)/.dev-$(TORCH)
+	$(BIN)/python docs/generate.py
+
+clean:
+	rm -rf $(VENV) .tox
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# The stem is an extra of pyproject.toml.
+$(VENV)/.%-$(TORCH): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet torch==$(TORCH) --editable ".[$*]"
+	rm -f $(VENV)/.$*-*
+	touch $@

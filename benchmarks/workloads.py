@@ -1,0 +1,77 @@
+"""The programs that are timed. Each function sets one up for a device and returns a step to repeat.
+
+Run as a script with a device, it trains for a few steps and prints its peak resident memory.
+"""
+
+from __future__ import annotations
+
+import resource
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.utils import logging
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Step = Callable[[], object]
+
+logging.disable_progress_bar()
+
+
+def _model(device: str, dtype: str) -> Any:
+    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=getattr(torch, dtype)).to(device)
+
+
+def _tokens(device: str, count: int) -> torch.Tensor:
+    return torch.randint(100, 40_000, (1, count), generator=torch.Generator().manual_seed(0)).to(device)
+
+
+def add(device: str, dtype: str) -> Step:
+    x = torch.ones(16, device=device, dtype=getattr(torch, dtype))
+
+    def step() -> None:
+        for _ in range(10_000):
+            x + x
+
+    return step
+
+
+def forward(device: str, dtype: str) -> Step:
+    model, tokens = _model(device, dtype), _tokens(device, 128)
+    return torch.no_grad()(lambda: model(tokens))
+
+
+def train(device: str, dtype: str) -> Step:
+    model, tokens = _model(device, dtype).train(), _tokens(device, 128)
+    # The default differs by device, and the two forms need different amounts of memory.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, foreach=True)
+
+    def step() -> None:
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def _generate(device: str, dtype: str, prompt_length: int) -> Step:
+    model, tokens = _model(device, dtype), _tokens(device, prompt_length)
+    mask = torch.ones_like(tokens)
+    return lambda: model.generate(tokens, attention_mask=mask, min_new_tokens=24, max_new_tokens=24, do_sample=False)
+
+
+def generate(device: str, dtype: str) -> Step:
+    return _generate(device, dtype, 16)
+
+
+def decode(device: str, dtype: str) -> Step:
+    return _generate(device, dtype, 1)
+
+
+if __name__ == "__main__":
+    training_step = train(sys.argv[1], "float32")
+    for _ in range(3):
+        training_step()
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)

@@ -1,0 +1,87 @@
+"""`npu-emu doctor`: checks each thing that the emulator needs, building the native layer on the way."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shlex
+import subprocess
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+from importlib import metadata
+
+from npu_emu import _finder, manager
+from npu_emu.cli.output import console
+from npu_emu.config import Settings
+from npu_emu.errors import BuildError, ConfigError, PluginError
+from npu_emu.soc.loader import Catalog
+
+_TESTED_TORCH = ("2.13", "2.14")
+_TRIAL = """
+import torch_npu, torch
+x = torch.arange(4.0, device="npu", requires_grad=True)
+(x * x).sum().backward()
+assert x.grad.tolist() == [0, 2, 4, 6], x.grad
+print(f"{torch.npu.device_count()} x {torch.npu.get_device_name()}; forward and backward work in a new process")
+"""
+
+
+def _torch() -> str:
+    version = metadata.version("torch")
+    if ".".join(version.split(".")[:2]) not in _TESTED_TORCH:
+        raise ConfigError(f"torch {version} is installed, but npu-emu needs {' or '.join(_TESTED_TORCH)}.")
+    return f"{version} on Python {platform.python_version()}"
+
+
+def _no_rival() -> str:
+    if real := _finder.real_torch_npu():
+        raise ConfigError(f"A real torch_npu is installed at {real}, so npu-emu stays off.")
+    return "no real one is installed"
+
+
+def _settings() -> str:
+    Settings.from_environment()
+    if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+        return "valid, but TORCH_DEVICE_BACKEND_AUTOLOAD is off, so programs must import torch_npu"
+    return "valid"
+
+
+def _native_layer() -> str:
+    from npu_emu.native import build
+
+    path = build.library_path()
+    try:
+        return f"{path} (compiler: {shlex.join(build.compiler())})"
+    except BuildError:
+        return f"{path} (no compiler was found, and another torch version will need one)"
+
+
+def _trial(soc: str) -> str:
+    done = subprocess.run(
+        [sys.executable, "-c", _TRIAL], env=os.environ | {"NPU_SOC": soc}, capture_output=True, text=True
+    )
+    if done.returncode:
+        raise BuildError(f"A trial run ended with status {done.returncode}:\n{done.stderr.strip()}")
+    return done.stdout.strip()
+
+
+def run(options: Namespace) -> int:
+    soc = options.environment_soc
+    checks: dict[str, Callable[[], str]] = {
+        "torch": _torch,
+        "torch_npu": _no_rival,
+        "variables": _settings,
+        "plugins": lambda: ", ".join(plugin.name for plugin in manager.Plugins().loaded),
+        "NPU_SOC": lambda: manager.catalog().load(soc).name if soc else "unset, so the emulator is off",
+        "native layer": _native_layer,
+        "device": partial(_trial, soc or Catalog().names()[0]),
+    }
+    for name, check in checks.items():
+        try:
+            console().print(f"ok    {name}: {check()}", soft_wrap=True)
+        except (BuildError, ConfigError, PluginError) as error:
+            console().print(f"FAIL  {name}: {error}", style="red", soft_wrap=True)
+            return 1
+    return 0

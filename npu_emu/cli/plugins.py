@@ -1,0 +1,16 @@
+"""`npu-emu plugins`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from npu_emu.cli.output import print_table
+from npu_emu.manager import Plugins
+
+
+def run(options: Namespace) -> int:
+    plugins = Plugins()
+    loaded = [(plugin.name, plugin.origin, ", ".join(plugin.hooks)) for plugin in reversed(plugins.loaded)]
+    disabled = [(name, "-", "disabled by NPU_EMU_DISABLE_PLUGINS") for name in sorted(plugins.disabled)]
+    print_table(("plugin (highest rank first)", "from", "hooks"), loaded + disabled)
+    return 0

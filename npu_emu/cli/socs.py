@@ -1,0 +1,57 @@
+"""`npu-emu socs`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+
+from npu_emu import manager
+from npu_emu.cli.output import console, print_table
+from npu_emu.soc.profile import Facts, Profile
+
+
+def shown(profile: Profile, key: str) -> str:
+    value = getattr(profile, key)
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, tuple):
+        return ", ".join(map(str, value)) or "-"
+    return value.name if isinstance(value, Path) else "-" if value in (None, {}) else str(value)
+
+
+def _list(profiles: list[Profile]) -> None:
+    keys = ("name", "aliases", "device_name", "soc_version", "devices", "memory", "cube_cores", "vector_cores")
+    print_table(keys, ([shown(profile, key) for key in keys] for profile in profiles))
+
+
+def _show(profile: Profile) -> None:
+    facts = [(key, profile.evidence[key]) for key in Facts.__struct_fields__ if key in profile.evidence]
+    print_table(
+        ("key", profile.name, "confidence", "source"),
+        ((key, shown(profile, key), evidence.confidence, evidence.source) for key, evidence in facts),
+    )
+
+
+def differing_keys(profiles: list[Profile]) -> list[str]:
+    return [key for key in Facts.__struct_fields__ if len({repr(getattr(each, key)) for each in profiles}) > 1]
+
+
+def _compare(names: list[str], profiles: list[Profile]) -> None:
+    if differing := differing_keys(profiles):
+        print_table(("key", *names), ((key, *(shown(each, key) for each in profiles)) for key in differing))
+    else:
+        console().print("These profiles do not differ.")
+
+
+def run(options: Namespace) -> int:
+    catalog = manager.catalog()
+    profiles = [catalog.load(name) for name in options.socs or catalog.names()]
+    if options.variants:
+        _list([each for profile in profiles for each in [*map(catalog.load, profile.variants)] or [profile]])
+    elif not options.socs:
+        _list(profiles)
+    elif len(profiles) == 1:
+        _show(profiles[0])
+    else:
+        _compare(options.socs, profiles)
+    return 0
