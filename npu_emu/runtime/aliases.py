@@ -11,6 +11,20 @@ def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def twin_of(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """The CPU storage that holds an npu storage's bytes."""
+    if (lender := getattr(storage, "_lender", None)) is not None:
+        return lender
+    return library.call("on_host", as_bytes(storage)).untyped_storage()
+
+
+def borrow(lender: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
+    """An npu storage over a CPU storage's bytes, which the allocator does not count."""
+    storage = torch._C._construct_storage_from_data_pointer(lender.data_ptr(), device, lender.nbytes())
+    storage._lender = lender  # type: ignore[attr-defined]
+    return storage  # type: ignore[return-value]
+
+
 def weak_ref_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor over the same bytes that does not keep their block allocated.
 
@@ -18,8 +32,6 @@ def weak_ref_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """
     if library.call("has_internal_format", tensor):
         return tensor.detach()  # only an owning storage can carry a format
-    owner = tensor.untyped_storage()
-    storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), tensor.device, owner.nbytes())
-    storage._host_bytes = library.call("on_host", tensor.detach())  # type: ignore[attr-defined]
+    storage = borrow(twin_of(tensor.untyped_storage()), tensor.device)
     weak = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     return weak.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

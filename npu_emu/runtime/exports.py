@@ -1,11 +1,15 @@
-"""Helps the `torch_npu` face to offer names without importing what is behind them."""
+"""Helps the `torch_npu` face to offer names without importing what is behind them.
+
+Lists of names are given as one string, separated by white space.
+"""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from operator import attrgetter
+from types import ModuleType
 from typing import Any, NoReturn
 
 from npu_emu import findings
@@ -34,12 +38,14 @@ def on_demand(module: str, targets: Mapping[str, str | Loader]) -> tuple[Callabl
     return look_up, lambda: sorted({*namespace, *targets})
 
 
-def taken_from(module: str, names: Iterable[str]) -> dict[str, str]:
-    return {name: f"{module}:{name}" for name in names}
+def public_names(module: str) -> list[str]:
+    """The names that a module has so far, without private ones and submodules."""
+    namespace = vars(sys.modules[module])
+    return [name for name, value in namespace.items() if name[0] != "_" and not isinstance(value, ModuleType)]
 
 
-def submodules(package: str, names: Iterable[str]) -> dict[str, str]:
-    return {name: f"{package}.{name}" for name in names}
+def submodules(package: str, names: str) -> dict[str, str]:
+    return {name: f"{package}.{name}" for name in names.split()}
 
 
 def not_emulated(path: str) -> Any:
@@ -55,10 +61,15 @@ def not_emulated(path: str) -> Any:
     return refuse
 
 
-def gaps(module: str, names: Iterable[str]) -> dict[str, Loader]:
+def gaps(module: str, names: str) -> dict[str, Loader]:
     """Targets for names that upstream has and the emulator lacks."""
 
     def loader(name: str) -> Loader:
         return lambda: vars(sys.modules[module]).setdefault(name, not_emulated(f"{module}.{name}"))
 
-    return {name: loader(name) for name in names}
+    return {name: loader(name) for name in names.split()}
+
+
+def only_gaps(module: str, names: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """`__getattr__` and `__dir__` for a module whose remaining names are all gaps."""
+    return on_demand(module, gaps(module, names))

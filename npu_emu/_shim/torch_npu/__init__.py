@@ -12,9 +12,17 @@ from npu_emu.runtime import exports as _exports  # noqa: E402
 from torch_npu import npu  # noqa: E402
 from torch_npu.npu._format import *  # noqa: E402
 
-_GAPS = ["HiFloat8Tensor", "erase_stream", "matmul_checksum"]
+_SUBMODULES = "_C contrib distributed multiprocessing op_plugin optim profiler utils version"
+_PUBLIC_GAPS = "HiFloat8Tensor erase_stream matmul_checksum"
+_ATB_OPERATORS = """
+    _npu_flash_attention _npu_flash_attention_qlens _npu_flash_attention_unpad _npu_flash_attention_unpad_v2
+    _npu_flash_attention_v3 _npu_group_topk _npu_matmul_add_fp32 _npu_paged_attention
+    _npu_paged_attention_get_workspace _npu_paged_attention_mla _npu_paged_attention_quant
+    _npu_paged_attention_splitfuse _npu_paged_attention_splitfuse_v2 _npu_quant_rms_norm _npu_quantize_per_tensor
+    _npu_reshape_and_cache _npu_reshape_and_cache_siso _npu_rotary_embedding
+"""
 
-__all__ = [*_GAPS, *(name for name, public in _custom.names().items() if public)]
+__all__ = [*_PUBLIC_GAPS.split(), *(name for name, public in _custom.names().items() if public)]
 
 globals().update(_dtype_codes.CODES)
 
@@ -22,8 +30,8 @@ __getattr__, __dir__ = _exports.on_demand(
     __name__,
     {
         **{name: f"torch:ops.npu.{name}" for name in _custom.names()},
-        **_exports.submodules(__name__, ["_C", "utils", "version"]),
-        **_exports.gaps(__name__, _GAPS),
+        **_exports.submodules(__name__, _SUBMODULES),
+        **_exports.gaps(__name__, f"{_PUBLIC_GAPS} {_ATB_OPERATORS} ParallelStore"),
         "__version__": "torch_npu.version:__version__",
         "unsupported_dtype": "npu_emu.runtime.wiring:QUANTIZED_DTYPES",
     },

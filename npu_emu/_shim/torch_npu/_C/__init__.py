@@ -1,7 +1,6 @@
 """The private names of torch_npu's extension module that its own tests or well-known clients use."""
 
-from torch._C import _storage_Use_Count
-
+from npu_emu.runtime import exports as _exports
 from npu_emu.runtime.aliases import weak_ref_tensor as _weak_ref_tensor
 from npu_emu.runtime.devices import current_device as _npu_getDevice
 from npu_emu.runtime.devices import device_count as _npu_getDeviceCount
@@ -9,3 +8,7 @@ from npu_emu.runtime.devices import get_soc_version as _npu_get_soc_version
 from npu_emu.runtime.devices import set_device as _npu_setDevice
 from npu_emu.runtime.versions import get_cann_version as _get_cann_version
 from npu_emu.runtime.versions import is_gte_cann_version as _is_gte_cann_version
+from torch_npu._C import _distributed_c10d
+from torch_npu._C._options import *
+
+__getattr__, __dir__ = _exports.only_gaps(__name__, "_NPUTaskGroupHandle")

@@ -2,7 +2,24 @@
 
 from npu_emu.core.session import call_when_started as _lazy_call
 from npu_emu.core.session import in_bad_fork as _is_in_bad_fork
+from npu_emu.runtime import controls as _controls
+from npu_emu.runtime import exports as _exports
+from npu_emu.runtime import legacy_types as _legacy_types
 from npu_emu.runtime import random as _random
+from npu_emu.runtime.controls import (
+    current_blas_handle,
+    disable_deterministic_with_backward,
+    enable_deterministic_with_backward,
+    ipc_collect,
+    preferred_linalg_library,
+    sdp_kernel,
+    set_deterministic_level,
+    set_op_timeout_ms,
+)
+from npu_emu.runtime.controls import launch_host_func as _launch_host_func
+from npu_emu.runtime.controls import sleep as _sleep
+from npu_emu.runtime.controls import subscribe_report as _subscribe_report
+from npu_emu.runtime.controls import subscribe_report as _unsubscribe_report
 from npu_emu.runtime.devices import (
     can_device_access_peer,
     device_count,
@@ -15,10 +32,11 @@ from npu_emu.runtime.devices import (
     is_initialized,
 )
 from npu_emu.runtime.devices import init as _lazy_init
+from npu_emu.runtime.profiler.marks import mstx
 from npu_emu.runtime.random import generator_of as _get_generator
 from npu_emu.runtime.random import get_rng_state_offset as _get_rng_state_offset
 from npu_emu.runtime.random import set_rng_state_offset as _set_rng_state_offset
-from torch_npu.npu._overflow import *
+from torch_npu.npu._overflow import clear_npu_overflow_flag, get_npu_overflow_flag
 from torch_npu.npu._synchronization import *
 from torch_npu.npu.autocast_utils import *
 from torch_npu.npu.graphs import *
@@ -51,10 +69,22 @@ from torch_npu.npu.utils import (
     synchronize,
 )
 
+globals().update(_controls.SDP_SWITCHES, **_legacy_types.TYPES)
 
-def __getattr__(name: str) -> object:
-    if name == "default_generators":
-        return _random.default_generators()
-    if name == "_initialized":
-        return is_initialized()
-    raise AttributeError(f"module 'torch_npu.npu' has no attribute {name!r}")
+_GAPS = """
+    NpuGraphOpHandler check_uce_in_memory npurt obfuscation_calculate obfuscation_finalize obfuscation_initialize
+    register_npu_graph_handler restart_device stop_device stress_detect utilization
+"""
+_UNLISTED = {"get_soc_version", "preferred_linalg_library", "sdp_kernel", *_controls.SDP_SWITCHES}
+
+__all__ = sorted({*_exports.public_names(__name__), *_GAPS.split()} - _UNLISTED)
+
+__getattr__, __dir__ = _exports.on_demand(
+    __name__,
+    {
+        **_exports.submodules(__name__, "aclnn amp"),
+        **_exports.gaps(__name__, _GAPS),
+        "default_generators": _random.default_generators,
+        "_initialized": is_initialized,
+    },
+)

@@ -1,3 +1,4 @@
+from npu_emu.runtime.controls import current_blas_handle, ipc_collect, set_op_timeout_ms
 from npu_emu.runtime.devices import DeviceContext as device
 from npu_emu.runtime.devices import DeviceOf as device_of
 from npu_emu.runtime.devices import current_device, get_soc_version, is_bf16_supported, set_device, synchronize

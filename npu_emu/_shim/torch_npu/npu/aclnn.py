@@ -1,0 +1,7 @@
+import sys as _sys
+
+from npu_emu.runtime.controls import AclnnModule as _AclnnModule
+from npu_emu.runtime.controls import aclnn_flags as flags
+from npu_emu.runtime.controls import aclnn_version as version
+
+_sys.modules[__name__].__class__ = _AclnnModule

@@ -1,0 +1,16 @@
+from torch.profiler.profiler import ProfilerAction
+
+from npu_emu.runtime.profiler.options import (
+    AiCMetrics,
+    ExportType,
+    HostSystem,
+    ProfilerActivity,
+    ProfilerLevel,
+    supported_activities,
+    supported_ai_core_metrics,
+    supported_export_type,
+    supported_profiler_level,
+)
+from npu_emu.runtime.profiler.options import ExperimentalConfig as _ExperimentalConfig
+from npu_emu.runtime.profiler.options import Schedule as schedule
+from torch_npu.profiler.profiler import profile, tensorboard_trace_handler

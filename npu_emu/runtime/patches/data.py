@@ -1,0 +1,87 @@
+"""Data on its way in and out: checkpoints, DLPack and data loaders."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_emu import findings
+from npu_emu.runtime import devices
+from npu_emu.runtime.patches.tools import around
+
+_LEGACY_SOURCE = "Ascend/pytorch: test/npu/test_serialization.py"
+
+_pickling = ContextVar("pickling", default=False)
+
+
+def _reduce_storage(original: Callable[[Any], Any], self: Any) -> Any:
+    token = _pickling.set(True)
+    try:
+        return original(self)
+    finally:
+        _pickling.reset(token)
+
+
+def _write_file(original: Callable[..., None], self: torch.UntypedStorage, *arguments: Any) -> None:
+    """`torch.save`'s legacy format fails on npu storage. `pickle` uses it too, but no source shows that failing."""
+    if self.device.type == "npu" and _pickling.get():
+        message = "pickle writes npu tensors in torch.save's legacy format, which fails for them on the device."
+        advice = "Move the tensors to the CPU first, or use torch.save."
+        findings.report("unverified", "pickle", message, confidence="inferred", source=_LEGACY_SOURCE, advice=advice)
+    elif self.device.type == "npu":
+        message = "The npu storage desc is unavailable: the tensor's storage is not an NPUStorageImpl."
+        advice = "Drop _use_new_zipfile_serialization=False, or move the tensors to the CPU first."
+        findings.report("error", "torch.save", message, source=_LEGACY_SOURCE, advice=advice)
+        raise RuntimeError(message)
+    original(self, *arguments)
+
+
+def rebuild_old_tensor(
+    storage: Any,
+    offset: int,
+    size: tuple[int, ...],
+    stride: tuple[int, ...],
+    requires_grad: bool,
+    backward_hooks: Any,
+    npu_format: int | bool,
+) -> Tensor:
+    """Checkpoints from torch_npu before 2.1 name this function, and hold their npu tensors in CPU storage."""
+    tensor = torch._utils._rebuild_tensor(storage, offset, size, stride)
+    target = torch.serialization._serialization_tls.map_location
+    if not (isinstance(target, str | torch.device) and "cpu" in str(target)):
+        tensor = tensor.to("npu") if tensor.is_cpu else tensor
+        if not isinstance(npu_format, bool):
+            tensor = torch.ops.npu.npu_format_cast(tensor, npu_format)
+    tensor._backward_hooks = backward_hooks
+    return tensor.requires_grad_(requires_grad)
+
+
+def _from_dlpack(original: Callable[..., Tensor], source: Any, **keywords: Any) -> Tensor:
+    """torch first asks for the DLPack device, which an npu tensor cannot name. Its capsule is enough."""
+    if isinstance(source, Tensor) and source.device.type == "npu":
+        source = source.__dlpack__()
+    return original(source, **keywords)
+
+
+def _start_workers(original: Callable[..., None], self: Any, *arguments: Any, **keywords: Any) -> None:
+    """torch_npu synchronises before it starts workers. That starts the device, so a forked worker cannot use it."""
+    if devices.is_available():
+        try:
+            devices.synchronize()
+        except RuntimeError as error:
+            print(error)
+    original(self, *arguments, **keywords)
+
+
+def install() -> None:
+    for storage in (torch.UntypedStorage, torch.TypedStorage):
+        around(storage, "__reduce__", _reduce_storage)
+    around(torch.UntypedStorage, "_write_file", _write_file)
+    torch.serialization.add_safe_globals([(rebuild_old_tensor, "torch_npu.utils.storage._rebuild_npu_tensor")])
+    around(torch.utils.dlpack, "from_dlpack", _from_dlpack)
+    torch.from_dlpack = torch.utils.dlpack.from_dlpack
+    around(torch.utils.data.dataloader._MultiProcessingDataLoaderIter, "__init__", _start_workers)

@@ -1,0 +1,80 @@
+"""Moving modules to the device, and training them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from npu_emu.core import session as sessions
+from npu_emu.ops.layouts import Format
+from npu_emu.runtime import devices, options
+from npu_emu.runtime.patches.tools import around
+
+
+def _preferred_format(module: nn.Module, nz_matmul: bool, jit_compile: bool) -> tuple[Format, tuple[str, ...]]:
+    """The format that the chip's kernels want for some of a module's own tensors, with their names."""
+    if nz_matmul and isinstance(module, nn.Linear | nn.MultiheadAttention):
+        return Format.FRACTAL_NZ, ("weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+    if jit_compile and isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
+        return Format.NC1HWC0, ("weight", "bias", "running_mean", "running_var")
+    if jit_compile and isinstance(module, nn.Conv2d) and module.groups == 1:
+        return Format.FRACTAL_Z, ("weight",)
+    if jit_compile and isinstance(module, nn.Conv3d):
+        return Format.FRACTAL_Z_3D, ("weight",)
+    return Format.ND, ()
+
+
+def cast_weight(self: nn.Module, device: torch.device | str | None) -> None:
+    """Weights take internal formats under `jit_compile=True` and under `set_mm_bmm_format_nd(False)`."""
+    if "npu" not in str(device) or not devices.is_available():
+        return
+    nz_matmul, jit_compile = not options.get_mm_bmm_format_nd(), not options.is_jit_compile_false()
+    for module in self.modules() if nz_matmul or jit_compile else ():
+        code, names = _preferred_format(module, nz_matmul, jit_compile)
+        for name, tensor in (module._parameters | module._buffers).items():
+            if name in names and tensor is not None and not nn.parameter.is_lazy(tensor):
+                tensor.data = torch.ops.npu.npu_format_cast(tensor.data.to(device), code)
+
+
+def _to(original: Callable[..., nn.Module], self: nn.Module, *arguments: Any, **keywords: Any) -> nn.Module:
+    """torch_npu's `Module.to` gives a memory format to 4-D tensors only, so `channels_last_3d` is ignored."""
+    device, dtype, non_blocking, memory_format = torch._C._nn._parse_to(*arguments, **keywords)
+    cast_weight(self, device)
+    if memory_format is None:
+        return original(self, *arguments, **keywords)
+
+    def reformat(tensor: Tensor) -> Tensor:
+        if tensor.dim() != 4:
+            return tensor
+        kind = dtype if tensor.is_floating_point() or tensor.is_complex() else None
+        return tensor.to(device, kind, non_blocking, memory_format=memory_format)
+
+    return original(self._apply(reformat), device, dtype, non_blocking)
+
+
+def npu(self: nn.Module, device: int | None = None) -> nn.Module:
+    """Move the parameters and buffers to an npu. Unlike `Module.cuda`, this takes only an index."""
+    target = torch.device("npu") if device is None else torch.device("npu", device)
+    cast_weight(self, target)
+    return self._apply(lambda tensor: tensor.to(target))
+
+
+def _foreach_devices(original: Callable[[], list[str]]) -> list[str]:
+    """Optimisers default to their foreach form on some chips only. Asking which chip this is starts the device."""
+    if not devices.is_available():
+        return original()
+    sessions.start()
+    return [kind for kind in original() if kind != "npu" or sessions.current().profile.foreach_optimizers]
+
+
+def install() -> None:
+    for method in (npu, cast_weight):
+        setattr(nn.Module, method.__name__, method)
+    around(nn.Module, "to", _to)
+    # A lazy module's parameters refuse every method that is not listed.
+    nn.parameter.UninitializedTensorMixin._allowed_methods.append(Tensor.npu)  # type: ignore[attr-defined]
+    around(sys.modules["torch.optim.optimizer"], "_get_foreach_kernels_supported_devices", _foreach_devices)

@@ -1,0 +1,48 @@
+"""What torch_npu adds to failures: the line after an uncaught exception, and pointers away from retired names."""
+
+from __future__ import annotations
+
+import atexit
+import re
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from npu_emu.core import session as sessions
+from npu_emu.errors import ErrorCode, NotEmulatedError, error_suffix
+from npu_emu.ops import custom
+from npu_emu.runtime import exports
+from npu_emu.runtime.patches.tools import around
+
+
+def _excepthook(original: Callable[..., None], kind: type, error: BaseException, traceback: Any) -> None:
+    """An uncaught exception without an error code gets ERR99999 on stdout. Users search for that line."""
+    original(kind, error, traceback)
+    interactive = hasattr(sys, "ps1") or sys.flags.interactive
+    if interactive or not sessions.active() or isinstance(error, NotEmulatedError):
+        return
+    if str(error) and not re.search(r"\[ERROR\] .* ERR[0-9]{5}", str(error)):
+        atexit.register(print, error_suffix("UNKNOWN", ErrorCode.EXCEPT).lstrip())
+
+
+def _retired(name: str) -> Callable[..., NoReturn]:
+    """Old code calls `torch.npu_rms_norm`. The name exists, and raises."""
+
+    def refuse(*arguments: object, **keywords: object) -> NoReturn:
+        raise RuntimeError(
+            f"torch.{name} is deprecated and will be removed in future version. Use torch_npu.{name} instead."
+            + error_suffix("PTA", ErrorCode.NOT_SUPPORT)
+        )
+
+    refuse.__name__ = refuse.__qualname__ = name
+    return refuse
+
+
+def install() -> None:
+    around(sys, "excepthook", _excepthook)
+    for name in custom.names():
+        vars(torch).setdefault(name, _retired(name))
+    for module, name in ((torch.nn, "DropoutWithByteMask"), (torch.nn.functional, "dropout_with_byte_mask")):
+        setattr(module, name, exports.not_emulated(f"{module.__name__}.{name}"))

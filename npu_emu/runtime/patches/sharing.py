@@ -1,0 +1,66 @@
+"""Npu tensors sent to another process. Both then see the same bytes, which move to the host's shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing import reductions
+
+from npu_emu.core import session as sessions
+from npu_emu.native import library
+from npu_emu.runtime import aliases
+from npu_emu.runtime.patches.tools import around
+
+Reduction = tuple[Callable[..., Any], tuple[Any, ...]]
+
+
+def rebuild_npu_tensor(
+    tensor_cls: type[Tensor],
+    tensor_size: torch.Size,
+    tensor_stride: tuple[int, ...],
+    tensor_offset: int,
+    storage_cls: type,
+    dtype: torch.dtype,
+    storage_device: int,
+    storage_handle: Reduction,
+    storage_size_bytes: int,
+    storage_offset_bytes: int,
+    requires_grad: bool,
+    *counters_and_events: object,
+) -> Tensor:
+    """The arguments are in torch_npu's order, since inference servers edit the device among them."""
+    sessions.start()
+    open_storage, arguments = storage_handle
+    storage = aliases.borrow(open_storage(*arguments), torch.device("npu", storage_device))
+    tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, tensor_offset, tensor_size, tensor_stride)
+    if tensor_cls is torch.nn.Parameter:
+        return torch.nn.Parameter(tensor, requires_grad=requires_grad)
+    return tensor.requires_grad_(requires_grad)
+
+
+def _reduce_tensor(original: Callable[[Tensor], Reduction], tensor: Tensor) -> Reduction:
+    """torch would treat the storage as the CPU's."""
+    rebuild, arguments = original(tensor)
+    if rebuild is not reductions.rebuild_tensor or tensor.device.type != "npu":
+        return rebuild, arguments
+    storage = tensor.untyped_storage()
+    handle = reductions.reduce_storage(aliases.twin_of(storage))
+    library.call("follow_twin", aliases.as_bytes(storage))
+    view = type(tensor), tensor.shape, tensor.stride(), tensor.storage_offset()
+    memory = torch.TypedStorage, tensor.dtype, tensor.device.index, handle, storage.nbytes(), 0
+    return rebuild_npu_tensor, (*view, *memory, tensor.requires_grad, None, 0, None, False)
+
+
+def _reduce_storage(original: Callable[[Any], Reduction], storage: Any) -> Reduction:
+    if storage.device.type == "npu":
+        raise RuntimeError("Cannot pickle NPU storage; try pickling a NPU tensor instead")
+    return original(storage)
+
+
+def install() -> None:
+    around(reductions, "reduce_tensor", _reduce_tensor)
+    around(reductions, "reduce_storage", _reduce_storage)
+    reductions.init_reductions()
