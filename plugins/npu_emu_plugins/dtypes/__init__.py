@@ -1,0 +1,31 @@
+"""The dtypes and the number of dimensions that each operator's aclnn kernel takes."""
+
+from __future__ import annotations
+
+import difflib
+
+from npu_emu.api import Operator, Profile, Rule, hookimpl
+
+from . import copies, operators, tables
+
+
+@hookimpl
+def npu_configure(profile: Profile) -> None:
+    """A misspelt override would otherwise be ignored in silence."""
+    origin = f"{profile.file}: key 'kernel_dtypes'"
+    for kernel, names in profile.kernel_dtypes.items():
+        if kernel not in (known := tables.kernel_names(profile)):
+            hint = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(kernel, known, n=1))
+            raise ValueError(f"{origin}: no operator is known to reach a kernel {kernel!r}.{hint}")
+        for name in names:
+            tables.parse_dtype(name, origin)
+
+
+@hookimpl
+def npu_op_constraints(op: Operator, profile: Profile) -> Rule | None:
+    if op.layout != "dense":
+        return None
+    if op.name in copies.OPERATORS:
+        return Rule(checks=copies.checks(profile, op.name))
+    routes = tables.routes_of(profile, op.name)
+    return Rule(checks=operators.checks(profile, routes)) if routes else None

@@ -1,0 +1,99 @@
+"""What is said of a dtype or a rank that a kernel may not take: CANN's error, or a finding where evidence is weak."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import torch
+
+from npu_emu.api import Call, Check, Profile, acl_error
+
+from .tables import Support, cann_name
+
+_INVALID_PARAMETER = 161002
+_DTYPE_ADVICE = (
+    "Convert to a dtype in the list for this step, or run it on the CPU. "
+    "Complex data can be moved and indexed as `torch.view_as_real(x)`."
+)
+_RANK_ADVICE = "Merge neighbouring dimensions that move together, or permute in several steps."
+
+
+def names(dtypes: Iterable[torch.dtype]) -> str:
+    return ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+
+
+def on_device(value: object) -> list[torch.Tensor]:
+    """The npu tensors in an argument. Empty ones are left out, since many operators return before their kernel."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [item for item in items if isinstance(item, torch.Tensor) and item.device.type == "npu" and item.numel()]
+
+
+def _refuse(call: Call, kernel: str, detail: str) -> None:
+    call.refuse(acl_error(f"call {kernel} failed", _INVALID_PARAMETER, f"AclNN_Parameter_Error(EZ1001): {detail}"))
+
+
+def judge_dtype(call: Call, profile: Profile, support: Support, dtype: torch.dtype, position: int = 0) -> None:
+    if dtype in support.dtypes:
+        return
+    name, subject = cann_name(dtype), support.subject.format(position=position)
+    listed = "".join(f"{cann_name(each) or each}," for each in support.dtypes)
+    detail = f"{subject} not implemented for {name or dtype}, should be in dtype support list [{listed}]."
+    if support.binding and name and dtype not in support.disputed:
+        _refuse(call, support.kernel, detail)
+    reason = "the sources disagree" if dtype in support.disputed else "no firm list for this chip is published"
+    call.note(
+        "unverified",
+        f"{support.kernel} may refuse {names([dtype])} on {profile.name}; it ran here because {reason}. "
+        f"A refusal would read: {detail}",
+    )
+
+
+def judge_rank(call: Call, profile: Profile, support: Support, parameter: str, tensor: torch.Tensor) -> None:
+    if tensor.dim() <= profile.max_rank:
+        return
+    if support.limits_rank:
+        _refuse(call, support.kernel, f"The {parameter} tensor cannot be larger than {profile.max_rank} dimensions.")
+    call.note(
+        "unverified",
+        f"{support.kernel} may refuse {tensor.dim()} dimensions: most kernels take no more than {profile.max_rank}.",
+    )
+
+
+def sources(supports: Iterable[Support]) -> str:
+    return "; ".join(dict.fromkeys(support.evidence.source for support in supports))
+
+
+def dtype_check(
+    judge: Callable[[Call], None],
+    argument: str,
+    supports: Sequence[Support],
+    usual: Mapping[str, Sequence[torch.dtype]],
+) -> Check:
+    """The check of an argument that may reach any of `supports`. Only dtypes that are not `usual` come to `judge`."""
+    binding = any(support.binding for support in supports)
+    kernels_by_list: dict[str, dict[str, None]] = {}
+    for support in supports:
+        kernels_by_list.setdefault(names(support.dtypes), {})[support.kernel] = None
+    lists = "; ".join(f"{listed} ({', '.join(kernels)})" for listed, kernels in kernels_by_list.items())
+    return Check(
+        judge,
+        f"`{argument}` takes {lists}" + ("" if binding else "; other dtypes run, unverified"),
+        when_outside=usual,
+        only_notes=not binding,
+        source=sources(supports),
+        confidence="source" if binding else "inferred",
+        advice=_DTYPE_ADVICE,
+    )
+
+
+def rank_check(judge: Callable[[Call], None], profile: Profile, supports: Sequence[Support]) -> Check:
+    binding = any(support.limits_rank for support in supports)
+    return Check(
+        judge,
+        f"at most {profile.max_rank} dimensions" + ("" if binding else "; more run, unverified"),
+        when_rank_above=profile.max_rank,
+        only_notes=not binding,
+        source=sources(supports) if binding else profile.evidence["max_rank"].source,
+        confidence="source" if binding else "inferred",
+        advice=_RANK_ADVICE,
+    )
