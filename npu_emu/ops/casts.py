@@ -10,7 +10,7 @@ from torch import Tensor
 from npu_emu import findings
 from npu_emu.core import encoding
 from npu_emu.errors import ErrorCode
-from npu_emu.ops.custom import refusal, require_legacy_kernels, require_npu
+from npu_emu.ops.custom import refusal, require_npu
 from npu_emu.ops.registry import kernel
 
 _CAST = "npu::npu_dtype_cast"
@@ -85,6 +85,5 @@ def _cast_gradient(
 @kernel("npu::npu_dtype_cast_")
 def _dtype_cast_into(tensor: Tensor, source: Tensor) -> Tensor:
     """With equal dtypes upstream copies nothing."""
-    require_legacy_kernels("npu::npu_dtype_cast_")
     require_npu("npu::npu_dtype_cast_", tensor.device)
     return tensor if tensor.dtype == source.dtype else tensor.copy_(source)

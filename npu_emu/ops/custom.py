@@ -47,6 +47,7 @@ def _defaults(name: str) -> tuple[list[Any], dict[str, Any]]:
 
 def _run(name: str, *arguments: Any, **keywords: Any) -> Any:
     sessions.start()
+    _require_kernel_on_chip(name)
     if (kernel := sessions.current().kernels.get(name)) is None:
         raise findings.gap(name, f"The operator 'torch_npu.{name.removeprefix('npu::')}' is not emulated.")
     positional, keyword_only = _defaults(name)
@@ -74,11 +75,11 @@ def require_npu(op: str, device: torch.device) -> None:
         raise refusal(op, message, "PTA", ErrorCode.PARAM, "Ascend/pytorch: torch_npu/csrc/core/npu/DeviceUtils.h")
 
 
-def require_legacy_kernels(op: str) -> None:
-    """For an operator that has no aclnn kernel."""
-    if not sessions.current().profile.legacy_kernels:
+def _require_kernel_on_chip(op: str) -> None:
+    legacy_only = tables.index(tables.SOCS / "tables" / "legacy_ops.tsv", "op")
+    if not sessions.current().profile.legacy_kernels and (row := legacy_only.get((op.removeprefix("npu::"),))):
         message = (
             "Current device only support aclnn operator, "
-            f"but current operator {op.removeprefix('npu::')} do not have aclnn implementation"
+            f"but current operator {row['function']} do not have aclnn implementation"
         )
         raise refusal(op, message, "PTA", ErrorCode.NOT_SUPPORT, "Ascend/op-plugin: torchnpugen/gen.py")

@@ -1,1 +1,96 @@
-"""."""
+"""Which operators refuse a tensor in an internal format, and what `jit_compile=True` rules out."""
+
+from __future__ import annotations
+
+from functools import cache, partial
+
+import torch
+
+from npu_emu.api import (
+    TABLES,
+    Call,
+    Check,
+    ErrorCode,
+    Operator,
+    Profile,
+    Rule,
+    Settings,
+    error_suffix,
+    hookimpl,
+    read_table,
+)
+
+_ADVICE = "Cast the tensor back first, with `torch_npu.npu_format_cast(tensor, torch_npu.Format.ND)`."
+_FACTORIES = ("aten::empty.memory_format", "aten::empty_strided")
+
+
+def _refuse(message: str, submodule: str, call: Call) -> None:
+    call.refuse(RuntimeError(message + error_suffix(submodule, ErrorCode.NOT_SUPPORT)))
+
+
+def _refuse_copy_to_device(call: Call) -> None:
+    if not call["self"].is_cpu and call["self"].numel():
+        message = (
+            "The copy_ operator with internal format tensors is not supported on Ascend950, "
+            "only device-to-host copies are supported"
+        )
+        _refuse(message, "OPS", call)
+
+
+_COPY = Check(
+    _refuse_copy_to_device,
+    "a tensor in an internal format can only be copied to the host",
+    when_internal_format=True,
+    source="Ascend/pytorch: torch_npu/csrc/aten/ops/op_api/CopyKernelOpApi.cpp",
+    confidence="source",
+    advice=_ADVICE,
+)
+
+
+@cache
+def _no_complex() -> Check:
+    message = "Current settings do not support Complex dtype. Please try again with jit_compile=False."
+    real = {value for value in vars(torch).values() if isinstance(value, torch.dtype) and not value.is_complex}
+    return Check(
+        partial(_refuse, message, "OPS"),
+        "no complex dtypes under jit_compile=True",
+        when_outside={"dtype": real},
+        source="Ascend/pytorch: torch_npu/csrc/aten/common/TensorFactories.cpp",
+        confidence="source",
+        advice="Call `torch.npu.set_compile_mode(jit_compile=False)`.",
+    )
+
+
+def _base_formats_only(op: Operator, profile: Profile) -> Check | None:
+    name = op.name.removeprefix("aten::")
+    if name == "copy_":
+        return None if profile.legacy_kernels else _COPY
+    row = read_table(TABLES / "formats.tsv", "op").get((name,))
+    if row is None or (row["takes_internal"] == "legacy" and profile.legacy_kernels):
+        return None
+    function = row["function"] or name.partition(".")[0]
+    if row["takes_internal"] == "legacy":
+        message = (
+            "Current device only support aclnn operator, "
+            f"and current operator {function} do not support internal format."
+        )
+    else:
+        message = f"Current operator {function} do not support internal format. "
+    return Check(
+        partial(_refuse, message, "PTA"),
+        "no tensor may be in an internal format",
+        when_internal_format=True,
+        source="Ascend/op-plugin: torchnpugen/gen.py, op_plugin/config/op_plugin_functions.yaml",
+        confidence="source",
+        advice=_ADVICE,
+    )
+
+
+@hookimpl
+def npu_op_constraints(op: Operator, profile: Profile, settings: Settings) -> Rule | None:
+    if op.layout != "dense":
+        return None
+    if op.name in _FACTORIES and settings.jit_compile:
+        return Rule(checks={"jit_complex": _no_complex()})
+    check = _base_formats_only(op, profile)
+    return Rule(checks={"internal_format": check}) if check else None

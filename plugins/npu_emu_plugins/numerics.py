@@ -1,1 +1,94 @@
-"""."""
+"""How the chip's arithmetic departs from the host's: HF32, float32 accumulation, tanh gelu and saturation."""
+
+from __future__ import annotations
+
+from collections.abc import MutableMapping
+
+import torch
+from torch import Tensor
+
+from npu_emu.api import Arithmetic, Kernel, Operator, Profile, Rule, Settings, hookimpl
+from npu_emu_plugins import saturation
+
+_PRODUCTS = {
+    **dict.fromkeys(("mm", "bmm"), ("self", "mat2")),
+    **dict.fromkeys(("addmm", "_addmm_activation"), ("mat1", "mat2")),
+    **dict.fromkeys(("addbmm", "baddbmm"), ("batch1", "batch2")),
+    "mv": ("self", "vec"),
+    "addmv": ("mat", "vec"),
+}
+_CONVOLUTIONS = {
+    *("convolution", "_convolution", "convolution_backward", "convolution_overrideable", "conv_tbc"),
+    *("convolution_backward_overrideable", "conv_tbc_backward", "_conv_depthwise2d", "_nnpack_spatial_convolution"),
+    *("_slow_conv2d_forward", "_slow_conv2d_backward", "slow_conv_transpose2d", "slow_conv_dilated2d"),
+    "slow_conv3d_forward",
+}
+_CONVOLVED = ("grad_output", "input", "self", "weight")
+
+# torch's narrow kernels also sum in float32, and below this size converting the weights costs more than it saves.
+_FEWEST_ROWS_WORTH_WIDENING = 4
+
+# Values of `CubeMathType`.
+_KEEP_DTYPE, _ALLOW_DOWN_PRECISION, _USE_FP16, _USE_HF32 = "0123"
+
+
+def _cube_math_type(settings: Settings, *, convolution: bool) -> str:
+    """As `GetCubeMathType` in upstream's CalcuOpUtil.cpp. Only matrix products heed `cube_math_type`."""
+    if not convolution and (chosen := settings.options.get("CUBE_MATH_TYPE")):
+        return chosen
+    to_half = settings.options.get("ACL_PRECISION_MODE") == "allow_fp32_to_fp16"
+    if settings.conv_hf32 if convolution else settings.matmul_hf32:
+        return _ALLOW_DOWN_PRECISION if to_half else _USE_HF32
+    return _USE_FP16 if to_half else _KEEP_DTYPE
+
+
+def _arithmetic(op: Operator, base: str, profile: Profile, settings: Settings) -> Arithmetic | None:
+    convolution = base in _CONVOLUTIONS
+    if not convolution and base not in _PRODUCTS:
+        return None
+    mode = _cube_math_type(settings, convolution=convolution)
+    hf32 = profile.hf32 and mode in (_USE_HF32, _ALLOW_DOWN_PRECISION)
+    return Arithmetic(
+        factors=_CONVOLVED if convolution else _PRODUCTS[base],
+        mantissa_bits=profile.hf32_mantissa_bits if hf32 else 23,
+        through_half=mode == _USE_FP16,
+        widened=() if "out_dtype" in op.arguments else (torch.float16, torch.bfloat16),
+        # torch's addbmm rounds after each batch.
+        widened_from_rows=0 if convolution or base == "addbmm" else _FEWEST_ROWS_WORTH_WIDENING,
+    )
+
+
+def _tanh_gelu(tensor: Tensor, *, approximate: str, out: Tensor) -> Tensor:
+    return torch.ops.aten.gelu.out(tensor, approximate="tanh", out=out)
+
+
+def _tanh_gelu_backward(gradient: Tensor, tensor: Tensor, *, approximate: str) -> Tensor:
+    return torch.ops.aten.gelu_backward.default(gradient, tensor, approximate="tanh")
+
+
+_TANH_GELU: dict[str, Kernel] = {"aten::gelu.out": _tanh_gelu, "aten::gelu_backward": _tanh_gelu_backward}
+
+
+@hookimpl
+def npu_op_constraints(op: Operator, profile: Profile, settings: Settings) -> Rule | None:
+    if op.layout != "dense":
+        return None
+    base = op.name.removeprefix("aten::").partition(".")[0].removesuffix("_")
+    as_chip = settings.chip_numerics
+    tanh_gelu = as_chip and not (profile.exact_gelu or settings.compatible_impl)
+    return Rule(
+        checks=saturation.checks(op, base, replace_values=as_chip) if settings.saturates(profile) else {},
+        arithmetic=_arithmetic(op, base, profile, settings) if as_chip else None,
+        kernel=_TANH_GELU.get(op.name) if tanh_gelu else None,
+        warning="Non finite check and unscale on NPU device!" if op.name == saturation.UNSCALE else None,
+    )
+
+
+@hookimpl
+def npu_register_ops(kernels: MutableMapping[str, Kernel]) -> None:
+    kernels.update(saturation.STATUS_KERNELS)
+
+
+@hookimpl
+def npu_configure() -> None:
+    saturation.overflowed.clear()

@@ -1,0 +1,183 @@
+"""Saturation mode, for the `numerics` plugin: what overflow gives, the flag that it sets, and who reads the flag."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from npu_emu.api import Call, Check, ErrorCode, Kernel, Operator, error_suffix
+
+UNSCALE = "aten::_amp_foreach_non_finite_check_and_unscale_"
+
+overflowed = threading.Event()
+"""The overflow flag. All devices share it, since a check of results is not told which one computed them."""
+
+_SOURCE = "Ascend/pytorch: docs/zh/api/environment_variable/op_execution/INF_NAN_MODE_ENABLE.md"
+_ADVICE = (
+    "This chip gives no inf or nan, so `isinf` and `isnan` will not notice. Compute in a wider dtype, "
+    "or read `torch.npu.get_npu_overflow_flag()`."
+)
+_STATUS_WORDS = 8
+
+# These move, pick or fill values without computing any.
+_MOVERS = {
+    *("clone", "contiguous", "_lazy_clone", "_to_copy", "_copy_from_and_resize", "_foreach_copy", "_pin_memory"),
+    *("empty", "empty_like", "empty_strided", "new_empty_strided", "resize", "resize_as", "set", "_to_dense"),
+    *("fill", "fill_diagonal", "full", "masked_fill", "index_fill", "where", "tril", "triu", "nan_to_num"),
+    *("cat", "stack", "_chunk_cat", "split_with_sizes_copy", "flatten_dense_tensors", "repeat", "repeat_interleave"),
+    *("flip", "roll", "fft_fftshift", "fft_ifftshift", "channel_shuffle", "im2col", "complex"),
+    *("index", "index_select", "index_copy", "gather", "take", "embedding", "masked_select", "masked_scatter"),
+    *("_pack_padded_sequence", "_pad_packed_sequence", "max_unpool2d", "max_unpool3d", "constant_pad_nd"),
+    *(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)),
+    *(f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
+    *("sort", "topk", "kthvalue", "median", "nanmedian", "_unique", "_unique2", "unique_dim", "unique_consecutive"),
+    *("max", "min", "amax", "amin", "aminmax", "_aminmax", "maximum", "minimum", "_cummax_helper", "_cummin_helper"),
+    *("clamp", "clamp_max", "clamp_min", "_foreach_maximum", "_foreach_minimum"),
+    *("_foreach_clamp_max", "_foreach_clamp_min", "max_pool2d_with_indices", "max_pool3d_with_indices"),
+    *("adaptive_max_pool2d", "adaptive_max_pool3d"),
+    "_ctc_loss",  # its table of log probabilities starts out filled with -inf
+}
+# These compute only when their `accumulate` or `reduce` says so.
+_SCATTERS = {"index_put", "_index_put_impl", "put", "scatter"}
+
+
+def _operands(call: Call) -> Iterator[Tensor | float]:
+    """The arguments that the operator has left as they were."""
+    for value in call.arguments.values():
+        for item in value if isinstance(value, list) else [value]:
+            dense = isinstance(item, Tensor) and item.is_floating_point() and item.layout == torch.strided
+            if isinstance(item, float) or (dense and not any(item.is_set_to(result) for result in call.non_finite)):
+                yield item
+
+
+def _inherited(call: Call, result: Tensor) -> Tensor:
+    """Where an inf or a nan in the result may have come from an operand, as from an attention mask."""
+    found = torch.zeros((), dtype=torch.bool, device="cpu")
+    for operand in _operands(call):
+        if isinstance(operand, float):
+            found = found | (not math.isfinite(operand))
+        else:
+            marks = ~(operand if operand.itemsize > 1 else operand.float()).isfinite()
+            elementwise = operand.shape == result.shape and torch.Tag.pointwise in _tags(call.op)
+            found = found | (marks if elementwise else marks.any())
+    return found
+
+
+def _tags(op: Operator) -> list[torch.Tag]:
+    namespace, _, name = op.schema.name.partition("::")
+    return getattr(getattr(getattr(torch.ops, namespace), name), op.schema.overload_name or "default").tags
+
+
+def _report(call: Call, result: Tensor, *, inf: bool, nan: bool, replace_values: bool) -> None:
+    if inf or nan:
+        overflowed.set()
+    dtype, largest = str(result.dtype).removeprefix("torch."), torch.finfo(result.dtype).max
+    if inf and replace_values:
+        call.note("numerics", f"A {dtype} result overflowed, and saturates to ±{largest:g} instead of inf.")
+    if nan and replace_values:
+        call.note("numerics", f"A {dtype} result is undefined, and saturates to 0 instead of nan.")
+
+
+def _saturate(replace_values: bool, call: Call) -> None:
+    if call.arguments.get("accumulate", True) is False:
+        return
+    for result in call.non_finite:
+        fresh_inf = (result.isinf() & ~_inherited(call, result)).any()
+        _report(call, result, inf=bool(fresh_inf), nan=bool(result.isnan().any()), replace_values=replace_values)
+    for result in call.non_finite if replace_values else ():
+        result.nan_to_num_()
+
+
+def _saturate_cast(replace_values: bool, call: Call) -> None:
+    """A copy keeps an inf, but a cast to a narrower dtype saturates what does not fit."""
+    result, source = call["self"], call["src"]
+    if source.dtype == result.dtype or source.itemsize == 1 or source.is_complex():
+        return
+    too_large = result.isinf() & source.isfinite()
+    if too_large.any():
+        _report(call, result, inf=True, nan=False, replace_values=replace_values)
+        if replace_values:
+            torch.where(too_large, result.nan_to_num(), result, out=result)
+
+
+def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    """The gradients are not looked at: the flag alone says whether the step overflowed, and reading clears it."""
+    if gradients and overflowed.is_set():
+        overflowed.clear()
+        found_inf.fill_(1)
+    elif gradients:
+        torch._foreach_mul_(gradients, inverse_scale.reshape(()))
+
+
+def _read_the_flag(call: Call) -> Kernel | None:
+    if any(call[name].numel() != 1 or call[name].dtype != torch.float32 for name in ("found_inf", "inv_scale")):
+        return None  # torch's kernel has the error
+    call.warn("Non finite check on NPU device!")
+    return _unscale
+
+
+def _computes(op: Operator, base: str) -> bool:
+    is_view = any(each.alias_info and not each.alias_info.is_write for each in op.schema.returns)
+    if base in _SCATTERS:
+        return bool({"accumulate", "reduce"} & set(op.arguments))
+    return op.name.startswith("aten::") and not is_view and base not in _MOVERS
+
+
+def checks(op: Operator, base: str, *, replace_values: bool) -> dict[str, Check | None]:
+    """An operator's checks in saturation mode. Without `replace_values`, overflow only sets the flag."""
+    found: dict[str, Check | None] = {}
+    if _computes(op, base):
+        judge, summary = _saturate, "a computed inf becomes the dtype's largest value, and a nan becomes 0"
+        if base == "copy":
+            judge, summary = _saturate_cast, "a value too large for the new dtype becomes its largest value"
+        found["saturation"] = Check(
+            partial(judge, replace_values),
+            summary if replace_values else "an overflow sets the overflow flag",
+            when_non_finite=True,
+            source=_SOURCE,
+            confidence="source",
+            advice=_ADVICE,
+        )
+    if op.name == UNSCALE:
+        found["overflow_flag"] = Check(
+            _read_the_flag,
+            "reads the overflow flag instead of the gradients",
+            source="Ascend/op-plugin: op_plugin/ops/opapi/AmpForeachNonFiniteCheckAndUnscaleKernelNpuOpApi.cpp",
+            confidence="source",
+        )
+    return found
+
+
+def _check_mode(mode: int) -> None:
+    if mode not in (0, 1):
+        message = f"mode only supported for ORIGINAL_MODE(0) DEBUG_MODE(1), but got mode:{mode}"
+        raise RuntimeError(message + error_suffix("OPS", ErrorCode.PARAM))
+
+
+def _alloc_status(tensor: Tensor) -> Tensor:
+    return torch.zeros(_STATUS_WORDS, dtype=torch.float32, device="npu")
+
+
+def _get_status(tensor: Tensor, mode: int) -> Tensor:
+    _check_mode(mode)
+    status = tensor.new_zeros(_STATUS_WORDS, dtype=torch.int32)
+    status[0].fill_(overflowed.is_set())
+    return status
+
+
+def _clear_status(tensor: Tensor, mode: int) -> Tensor:
+    _check_mode(mode)
+    overflowed.clear()
+    return tensor.new_zeros(_STATUS_WORDS)
+
+
+STATUS_KERNELS: dict[str, Kernel] = {
+    "npu::npu_alloc_float_status": _alloc_status,
+    "npu::npu_get_float_status": _get_status,
+    "npu::npu_clear_float_status": _clear_status,
+}
