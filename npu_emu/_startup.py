@@ -48,12 +48,13 @@ def _install() -> None:
     if (taken := torch._C._get_privateuse1_backend_name()) not in ("privateuseone", "npu"):
         raise ConfigError(f"torch has room for one extra device type, and {taken!r} has taken it.")
     library.call("reserve_devices", MOST_DEVICES)
+    _check_autograd_is_unused()
     _installed = True
     _finder.install()
     torch.utils.rename_privateuse1_backend("npu")
     for part in (session, dispatcher, claims, custom):
         part.install()
-    session.on_start += [register_kernels, claims.claim]
+    session.on_start += [dispatcher.check_operator_names, register_kernels, claims.claim]
     wiring.install(import_module("torch_npu.npu"))
 
 
@@ -82,8 +83,6 @@ def _open(soc: Soc, plugins: tuple[object, ...] = ()) -> Session:
     from npu_emu.core.session import Session
 
     session = Session(profile, plugins)
-    if not _installed:
-        _check_autograd_is_unused()
     _install()
     return session
 

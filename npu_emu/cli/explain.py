@@ -35,7 +35,7 @@ def _overloads(text: str) -> list[str]:
         exact = full.removesuffix(".default")
         if found := sorted(each for each in known if each == exact or each.startswith(f"{full}.")):
             return found
-    spellings = {each.partition("::")[2] for each in known if each.startswith(("aten::", "npu::"))}
+    spellings = {operators.split(each)[0].partition("::")[2] for each in known if each.startswith(("aten::", "npu::"))}
     raise ConfigError(f"No operator is named {text!r}.{did_you_mean(name.rpartition('::')[2], spellings)}")
 
 

@@ -12,7 +12,7 @@ from npu_emu import findings, manager
 from npu_emu.core import encoding, operators
 from npu_emu.core import session as sessions
 from npu_emu.core.session import Session
-from npu_emu.errors import NotEmulatedError
+from npu_emu.errors import NotEmulatedError, ProfileError, did_you_mean
 from npu_emu.native import library
 from npu_emu.rules import Call, Check, Kernel, Operator, Refusal, Rule, merge
 
@@ -124,6 +124,16 @@ def _inspect_call(entry: EntryId, values: Sequence[Any]) -> int:
 def _compute(entry: EntryId, kernel: int, values: Sequence[Any]) -> tuple[Any, ...]:
     with torch._C.DisableTorchFunction():
         return encoding.apply(encoding.kernel_of(kernel), operator_of(entry), values)
+
+
+def check_operator_names(session: Session) -> None:
+    """A profile is loaded without torch, so its operators are checked only now."""
+    for key in ("native_operators", "fallback_operators"):
+        for name in getattr(session.profile, key):
+            full = name if "::" in name else f"aten::{name}"
+            if full.startswith("aten::") and full not in operators.aten_names():
+                hint = did_you_mean(full, operators.aten_names())
+                raise ProfileError(f"{session.profile.file}: key {key!r}: no overload is named {name!r}.{hint}")
 
 
 def install() -> None:

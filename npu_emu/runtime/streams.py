@@ -115,18 +115,38 @@ class ExternalStream(Stream):
 class Event(torch.Event):
     """A point in a stream's work. It comes into being when it is first recorded."""
 
+    _event: torch.Event  # torch's own methods refuse an instance of a subclass as their argument
+
     def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Event:
-        return super().__new__(cls, device=torch.device("npu"), enable_timing=enable_timing, blocking=blocking)
+        self = super().__new__(cls, device=torch.device("npu"))
+        self._event = torch.Event(device=torch.device("npu"), enable_timing=enable_timing, blocking=blocking)
+        return self
+
+    @property
+    def device(self) -> torch.device | None:  # type: ignore[override]
+        return self._event.device if self.npu_event else None
 
     @property
     def npu_event(self) -> int:
-        return self.event_id
+        return self._event.event_id
+
+    event_id = npu_event  # type: ignore[assignment]
 
     def record(self, stream: torch.Stream | None = None) -> None:
-        super().record(current_stream() if stream is None else stream)
+        self._event.record(current_stream() if stream is None else stream)
 
     def wait(self, stream: torch.Stream | None = None) -> None:
-        super().wait(current_stream() if stream is None else stream)
+        self._event.wait(current_stream() if stream is None else stream)
+
+    def query(self) -> bool:
+        return self._event.query()
+
+    def synchronize(self) -> None:
+        self._event.synchronize()
+
+    def elapsed_time(self, end_event: torch.Event) -> float:
+        """Milliseconds on this computer, which say nothing about the chip."""
+        return self._event.elapsed_time(getattr(end_event, "_event", end_event))
 
     def ipc_handle(self) -> bytes:
         raise findings.gap("torch.npu.Event.ipc_handle", "Sharing an event between processes is not emulated.")

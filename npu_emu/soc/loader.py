@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, get_args, get_origin
 
 import msgspec
 
@@ -49,7 +49,10 @@ def _convert(path: Path, key: str, value: Any, kind: Any) -> Any:
     try:
         return msgspec.convert(value, kind, strict=False, dec_hook=decode)
     except msgspec.ValidationError as error:
-        raise ProfileError(f"{path}: key {key!r}: {error}.") from None
+        choices = get_args(kind.__origin__ if get_origin(kind) is Annotated else kind)
+        words = [choice for choice in choices if isinstance(choice, str)]
+        hint = f"{did_you_mean(str(value), words)} Valid values: {', '.join(words)}." if words else ""
+        raise ProfileError(f"{path}: key {key!r}: {error}.{hint}") from None
 
 
 def _check_keys(path: Path, given: Iterable[Any], valid: Iterable[str], within: str = "") -> None:
@@ -178,7 +181,11 @@ class Catalog:
                 raise ProfileError(f"{file.path}: key 'extends': {error}") from None
             facts = self._inherit(*base, (*heirs, file.path))
         # A file with variants stands for the first of them.
-        return facts | file.facts | file.variants.get(variant or next(iter(file.variants), ""), {})
+        own = file.facts | file.variants.get(variant or next(iter(file.variants), ""), {})
+        if "memory" in own and "system_memory" in facts and facts["system_memory"][0]:
+            # Whoever writes `memory: 1 GiB` wants that much, not what is left after another part's overhead.
+            facts["system_memory"] = Size(0), own["memory"][1]
+        return facts | own
 
 
 def _short(name: str) -> str:

@@ -1,0 +1,158 @@
+import pytest
+import torch
+
+import npu_emu
+from npu_emu.api import Check, Finding, Rule, RuntimeEvent, hookimpl
+from support import kinds, run_python, this_line
+
+CHIP = "ascend910b"
+
+
+def plugin(name="mine", **hooks):
+    return type(name, (), {hook: staticmethod(hookimpl(function)) for hook, function in hooks.items()})
+
+
+def ones():
+    return torch.ones(3, device="npu")
+
+
+@pytest.mark.parametrize("name", ["aten::sin", "aten::linear", "aten::view"])
+def test_a_plugin_can_refuse_a_plain_a_composite_or_a_view_operator(name):
+    def policy(op):
+        return Rule(where="nowhere", refusal=lambda: ValueError("not here")) if op.name == name else None
+
+    def program():
+        return torch.nn.functional.linear(ones().sin(), ones().view(1, 3))
+
+    with npu_emu.use(CHIP, plugins=[plugin(npu_fallback_policy=policy)]), npu_emu.record() as findings:
+        with pytest.raises(ValueError, match="not here"):
+            program()
+        assert [(finding.kind, finding.op) for finding in findings] == [("error", name)]
+    assert program().item() == pytest.approx(3 * torch.tensor(1.0).sin().item())
+
+
+def test_a_plugin_outranks_the_built_in_policy(capfd):
+    def policy(op):
+        return Rule(where="device") if op.name == "aten::fmax.out" else None
+
+    with npu_emu.use(CHIP, plugins=[plugin(npu_fallback_policy=policy)]):
+        assert torch.fmax(ones(), ones() * 2).tolist() == [2, 2, 2]
+    assert "fall back" not in capfd.readouterr().err
+
+
+def test_constraints_merge_and_usual_calls_never_reach_python():
+    judged = []
+
+    def judge(call):
+        judged.append(call["self"].dtype)
+        call.refuse(RuntimeError("no halves"))
+
+    def constraints(op):
+        check = Check(judge, when_outside={"self": {torch.float32}}, source="mine")
+        return Rule(checks={"halves": check}) if op.name == "aten::mul.Tensor" else None
+
+    with npu_emu.use(CHIP, plugins=[plugin(npu_op_constraints=constraints)]):
+        assert (ones() * ones()).sum() == 3
+        with pytest.raises(RuntimeError, match="no halves"):
+            ones().half() * ones()
+        with pytest.raises(RuntimeError, match="same device"):
+            ones() * torch.ones(3)
+    assert judged == [torch.float16]
+
+
+def test_a_check_can_be_removed_by_name():
+    with npu_emu.use(CHIP, plugins=[plugin(npu_op_constraints=lambda: Rule(checks={"same_device": None}))]):
+        assert (ones() + torch.ones(3)).tolist() == [2, 2, 2]
+
+
+def test_a_plugin_adds_and_replaces_kernels():
+    def register(kernels):
+        kernels["aten::sin"] = lambda x: x + 41
+        kernels["npu::npu_fast_gelu"] = lambda x: x * 7
+
+    import torch_npu
+
+    with npu_emu.use(CHIP, plugins=[plugin(npu_register_ops=register)]):
+        assert (ones().sin().device.type, ones().sin()[0], torch_npu.npu_fast_gelu(ones())[0]) == ("npu", 42, 7)
+
+
+def test_configure_and_observe():
+    seen = []
+    watcher = plugin(
+        npu_configure=lambda profile: seen.append(profile.name), npu_observe=lambda event: seen.append(event)
+    )
+    with npu_emu.use("950", plugins=[watcher]):
+        torch.fmax(ones(), ones())
+        torch.npu.synchronize()
+    assert seen[0] == "ascend950"
+    assert [event.op for event in seen if isinstance(event, Finding)] == ["aten::fmax.out"]
+    assert seen[-1] == RuntimeEvent("synchronize_device", 0, 0)
+
+
+def test_a_plugin_adds_a_chip(tmp_path):
+    (tmp_path / "mine.yaml").write_text("name: acme\naliases: [z9]\nextends: 310b\ndevice_name: Acme1")
+    with npu_emu.use("Z9", plugins=[plugin(npu_soc_profiles=lambda: [tmp_path / "mine.yaml"])]):
+        assert torch.npu.get_device_name() == "Acme1"
+
+
+@pytest.mark.parametrize(
+    ("hooks", "message"),
+    [
+        ({"npu_fallback_policy": lambda: 1 / 0}, "'mine' failed in npu_fallback_policy: ZeroDivisionError"),
+        ({"npu_fallback_policy": lambda: "cpu"}, "'mine' failed.*must return a Rule"),
+        (
+            {"npu_op_constraints": lambda: Rule(checks={"c": Check(lambda call: 1 / 0)})},
+            "'mine' failed in its check 'c'",
+        ),
+        ({"npu_fallback_polcy": lambda: None}, "'mine' implements.*Did you mean 'npu_fallback_policy'"),
+        ({"npu_guard": lambda chip: None}, "'mine' cannot be registered"),
+    ],
+)
+def test_a_failing_plugin_is_named_and_leaves_the_device_usable(hooks, message):
+    with pytest.raises(npu_emu.PluginError, match=message), npu_emu.use(CHIP, plugins=[plugin(**hooks)]):
+        ones()
+    assert ones().sum() == 3
+
+
+def test_plugins_can_be_disabled(monkeypatch, capfd):
+    monkeypatch.setenv("NPU_EMU_DISABLE_PLUGINS", "fallback")
+    with npu_emu.use(CHIP):
+        torch.fmax(ones(), ones())
+    assert "fall back" not in capfd.readouterr().err
+    monkeypatch.setenv("NPU_EMU_DISABLE_PLUGINS", "falback")
+    with pytest.raises(npu_emu.ConfigError, match="Did you mean 'fallback'"), npu_emu.use(CHIP):
+        ones()
+
+
+@pytest.mark.parametrize(("name", "output"), [("acme", "3"), ("guard", "Two plugins are named 'guard'")])
+def test_an_installed_package_is_found_by_its_entry_point(tmp_path, name, output):
+    (tmp_path / "acme_plugin.py").write_text(
+        "from npu_emu.api import *\n@hookimpl\ndef npu_guard(): return GuardRule(device_count=3)"
+    )
+    (info := tmp_path / "acme-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: acme\nVersion: 1.0")
+    (info / "entry_points.txt").write_text(f"[npu_emu]\n{name} = acme_plugin")
+    done = run_python("import acme_plugin, torch; print(torch.npu.device_count())", cwd=tmp_path, check=False)
+    assert output in (done.stdout + done.stderr).splitlines()[-1]
+
+
+def test_findings_are_counted_by_line_and_nest():
+    with npu_emu.record() as outer:
+        torch.fmax(ones(), ones())
+        with npu_emu.record() as inner:
+            for _ in range(3):
+                line = (torch.fmax(ones(), ones()), this_line())[1]
+    torch.fmax(ones(), ones())
+    assert [(finding.file, finding.line, finding.count) for finding in inner] == [(__file__, line, 3)]
+    assert kinds(outer) == ["fallback", "fallback"]
+    assert inner[0].source and inner[0].advice and inner[0].confidence == "source"
+
+
+def test_a_finding_in_the_backward_pass_gets_the_line_of_backward():
+    def policy(op):
+        return Rule(where="cpu") if op.name == "aten::cos" else None
+
+    with npu_emu.use(CHIP, plugins=[plugin(npu_fallback_policy=policy)]), npu_emu.record() as findings:
+        loss = ones().requires_grad_().sin().sum()
+        line = (loss.backward(), this_line())[1]
+    assert [(finding.op, finding.file, finding.line) for finding in findings] == [("aten::cos", __file__, line)]

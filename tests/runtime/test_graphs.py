@@ -1,0 +1,121 @@
+import copy
+
+import pytest
+import torch
+
+import npu_emu
+from support import kinds
+
+
+@pytest.fixture(autouse=True, params=["ascend910b", "ascend950"])
+def chip(request):
+    with npu_emu.use(request.param):
+        yield
+
+
+def ones():
+    return torch.ones(4, device="npu")
+
+
+def test_work_runs_at_replay_not_at_capture_and_on_the_same_buffers():
+    x, count, graph = ones(), torch.zeros(1, device="npu"), torch.npu.NPUGraph()
+    with npu_emu.record() as findings:
+        with torch.npu.graph(graph):
+            assert torch.npu.is_current_stream_capturing()
+            y = (x * 2).view(2, 2).t() + 1
+            count += 1
+        assert (count.item(), y.sum().item(), torch.npu.is_current_stream_capturing()) == (0, 0, False)
+        for value in (3.0, 5.0):
+            x.fill_(value)
+            graph.replay()
+            assert y.flatten().tolist() == [2 * value + 1] * 4
+    assert (count.item(), findings) == (2, [])
+
+
+def test_replays_draw_what_eager_would():
+    def step():
+        return torch.nn.functional.dropout(torch.randn(16, device="npu"))
+
+    expected = [step() for _ in range(3)]
+    torch.manual_seed(0)
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        out = step()
+    for each in expected[:2]:
+        graph.replay()
+        assert torch.equal(out, each)
+    assert torch.equal(step(), expected[2])
+
+
+@pytest.mark.parametrize("joined", [True, False])
+def test_a_side_stream_must_come_back(joined):
+    x, side, graph = ones(), torch.npu.Stream(), torch.npu.NPUGraph()
+
+    def capture():
+        with torch.npu.graph(graph):
+            side.wait_stream(torch.npu.current_stream())
+            with torch.npu.stream(side):
+                y = x + 1
+            if joined:
+                torch.npu.current_stream().wait_stream(side)
+        return y
+
+    if joined:
+        y = capture()
+        graph.replay()
+        assert y.tolist() == [2] * 4
+    else:
+        with pytest.raises(RuntimeError, match="(?s)107025.*EE9999.*not joined to the original stream"):
+            capture()
+        with pytest.raises(RuntimeError, match="without a preceding successful capture"):
+            graph.replay()
+    assert torch.npu.current_stream() == torch.npu.default_stream()
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda x: x.sum().item(),
+        lambda x: x.cpu(),
+        lambda x: x.nonzero(),
+        lambda x: torch.fmax(x, x),
+        lambda x: torch.npu.synchronize(),
+    ],
+)
+def test_capture_forbids_waiting(wait):
+    x = ones()
+    with pytest.raises(RuntimeError, match="107027"), torch.npu.graph(torch.npu.NPUGraph()):
+        wait(x)
+    wait(x)
+
+
+def test_capture_needs_a_side_stream_and_a_chip_that_can():
+    with pytest.raises(RuntimeError, match="non-default stream"):
+        torch.npu.NPUGraph().capture_begin()
+    with npu_emu.use("ascend310b"), npu_emu.record() as findings:
+        with pytest.raises(RuntimeError, match="not supported on Ascend310B1"), torch.npu.graph(torch.npu.NPUGraph()):
+            pass
+        assert kinds(findings) == ["error"]
+
+
+def test_a_graph_keeps_its_pool_until_it_is_reset():
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        torch.ones(2**22, device="npu").sum()
+    pool = graph.pool()
+    torch.npu.empty_cache()
+    assert sum(segment["total_size"] for segment in torch.npu.memory_snapshot(pool)) >= 2**24
+    graph.reset()
+    torch.npu.empty_cache()
+    assert torch.npu.memory_snapshot(pool) == []
+
+
+def test_graphed_callables_train_like_the_module():
+    module = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))
+    graphed = torch.npu.make_graphed_callables(copy.deepcopy(module).npu(), (torch.zeros(3, 4, device="npu"),))
+    x = torch.randn(3, 4)
+    module(x).square().sum().backward()
+    graphed(x.npu()).square().sum().backward()
+    torch.testing.assert_close(
+        [each.grad.cpu() for each in graphed.parameters()], [each.grad for each in module.parameters()]
+    )
