@@ -47,6 +47,53 @@ max_rank:
   source: "hicann/ops-math: aclnnAdd.md, aclnnAbs.md; sgl-project/sglang issue 14159"
   confidence: source
 
+# Quirks
+channels_last:
+  value: false
+  source: "Ascend/pytorch: torch_npu/csrc/aten/common/TensorFactories.cpp, ToKernelNpu.cpp, TensorProperties.cpp, ResizeNpu.cpp"
+  confidence: source
+casts_to_float64:
+  value: false
+  source: "Ascend/pytorch: torch_npu/csrc/aten/common/ToKernelNpu.cpp"
+  confidence: source
+legacy_table:
+  value: tables/legacy_only.tsv
+  source: "Ascend/op-plugin: op_plugin/config/op_plugin_functions.yaml, torchnpugen/gen.py"
+  confidence: source
+host_operators:
+  value:
+    - _embedding_bag_per_sample_weights_backward
+  source: "Ascend/op-plugin: op_plugin/ops/opapi/EmbeddingBagPerSampleWeightsBackwardKernelNpuOpApi.cpp"
+  confidence: source
+scaled_matmul:
+  value: false
+  source: "Ascend/op-plugin: op_plugin/ops/opapi/ScaledMmKernelNpuOpApi.cpp, ScaledGroupMmKernelNpuOpApi.cpp"
+  confidence: source
+max_pool_mask:
+  value: true
+  source: "Ascend/op-plugin: op_plugin/ops/opapi/MaxPool2dWithIndicesKernelNpuOpApi.cpp"
+  confidence: source
+dilated_max_pool:
+  value: false
+  source: "hicann/ops-nn: pooling/max_pool3d_with_argmax_v2/op_api"
+  confidence: source
+adaptive_pool_indices:
+  value: int32
+  source: "Ascend/op-plugin: op_plugin/ops/opapi/AdaptiveMaxPool3dKernelNpuOpApi.cpp"
+  confidence: source
+bag_max_indices:
+  value: true
+  source: "Ascend/op-plugin: op_plugin/ops/opapi/EmbeddingBagNpuOpApi.cpp"
+  confidence: source
+stable_sort:
+  value: false
+  source: "Ascend/pytorch: docs/zh/api/native_api/pytorch_2-13-0/torch.md"
+  confidence: source
+ctc_alignment:
+  value: 8
+  source: "Ascend/op-plugin: op_plugin/utils/KernelNpuOutputSize.cpp ctc_loss_npu_output_size"
+  confidence: source
+
 # Numerics and formats
 overflow:
   value: switchable

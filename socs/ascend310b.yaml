@@ -36,6 +36,29 @@ internal_formats:
   value: "on"
   source: "Ascend/pytorch: torch_npu/csrc/core/npu/sys_ctrl/npu_sys_ctrl.cpp"
   confidence: source
+host_operators:
+  value:
+    - _embedding_bag_per_sample_weights_backward
+    - logit
+    - logit.out
+    - logit_
+    - logit_backward
+    - logit_backward.grad_input
+    - unfold_backward
+    - _upsample_bilinear2d_aa
+    - _upsample_bilinear2d_aa.out
+    - _upsample_bilinear2d_aa_backward
+    - _upsample_bilinear2d_aa_backward.grad_input
+    - _upsample_bicubic2d_aa
+    - _upsample_bicubic2d_aa.out
+    - _upsample_bicubic2d_aa_backward
+    - _upsample_bicubic2d_aa_backward.grad_input
+  source: "Ascend/op-plugin: op_plugin/ops/opapi/EmbeddingBagPerSampleWeightsBackward*, Logit*, UnfoldBackward*, Upsample*2dAA*"
+  confidence: source
+dilated_max_pool:
+  value: false
+  source: "hicann/ops-nn: the pooling documents do not cover this chip; the others before Atlas A5 refuse it"
+  confidence: unknown
 
 # The first variant is the default.
 variants:

@@ -32,6 +32,41 @@ internal_formats:
   value: locked_off
   source: "Ascend/pytorch: torch_npu/csrc/core/npu/register/OptionRegister.cpp SetOption"
   confidence: source
+host_operators:
+  value:
+    - _embedding_bag_per_sample_weights_backward
+    - scatter_reduce.two
+    - scatter_reduce_.two
+  source: "Ascend/op-plugin: op_plugin/ops/opapi/EmbeddingBagPerSampleWeightsBackward*, ScatterReduce*"
+  confidence: source
+scaled_matmul:
+  value: true
+  source: "Ascend/op-plugin: op_plugin/ops/opapi/ScaledMmKernelNpuOpApi.cpp, ScaledGroupMmKernelNpuOpApi.cpp"
+  confidence: source
+max_pool_mask:
+  value: false
+  source: "Ascend/op-plugin: op_plugin/ops/opapi/MaxPool2dWithIndicesKernelNpuOpApi.cpp"
+  confidence: source
+dilated_max_pool:
+  value: true
+  source: "hicann/ops-nn: pooling/max_pool3d_with_argmax_v2/op_api"
+  confidence: source
+adaptive_pool_indices:
+  value: int64
+  source: "Ascend/op-plugin: op_plugin/ops/opapi/AdaptiveMaxPool3dKernelNpuOpApi.cpp"
+  confidence: source
+bag_max_indices:
+  value: false
+  source: "Ascend/op-plugin: op_plugin/ops/opapi/EmbeddingBagNpuOpApi.cpp"
+  confidence: source
+stable_sort:
+  value: true
+  source: "Ascend/pytorch: docs/zh/api/native_api/pytorch_2-13-0/torch.md"
+  confidence: source
+ctc_alignment:
+  value: 1
+  source: "Ascend/op-plugin: op_plugin/utils/KernelNpuOutputSize.cpp ctc_loss_npu_output_size"
+  confidence: source
 
 # The first variant is the default.
 variants:

@@ -112,6 +112,24 @@ class Facts(Struct, frozen=True, kw_only=True):
     ] = {}
     max_rank: Annotated[Count, _about("The most dimensions that a kernel takes.")]
 
+    # Quirks
+    channels_last: Annotated[bool, _about("Whether a tensor can be asked for in a channels-last memory format.")]
+    casts_to_float64: Annotated[bool, _about("Whether `.double()` gives float64. If not, it gives float32.")]
+    legacy_table: Annotated[Path, _about("The table of the operators that are missing without `legacy_kernels`.")]
+    scaled_matmul: Annotated[bool, _about("Whether `_scaled_mm` and `_scaled_grouped_mm` exist.")]
+    host_operators: Annotated[
+        tuple[str, ...],
+        _about("Overloads whose registered kernel always computes on the CPU, fallback enabled or not."),
+    ] = ()
+    max_pool_mask: Annotated[bool, _about("Whether `max_pool2d` gives an int8 mask in place of int32 indices.")]
+    dilated_max_pool: Annotated[bool, _about("Whether max pooling takes a dilation other than 1.")]
+    adaptive_pool_indices: Annotated[Literal["int32", "int64"], _about("The dtype of `adaptive_max_pool3d`'s indices.")]
+    bag_max_indices: Annotated[
+        bool, _about("Whether `_embedding_bag` gives one `max_indices` entry a bag in its sum and mean modes.")
+    ]
+    stable_sort: Annotated[bool, _about("Whether `sort` is stable even when it is not asked to be.")]
+    ctc_alignment: Annotated[Count, _about("The last dimension of `_ctc_loss`'s `log_alpha` is a multiple of this.")]
+
     # Numerics and formats
     overflow: Annotated[
         Literal["saturate", "inf_nan", "switchable"],

@@ -79,7 +79,7 @@ class TestCase(expecttest.TestCase):
         rule = Absolute(precision, bool(allow_inf), self.exact_dtype if exact_dtype is None else exact_dtype)
         self._fail_on(rule.mismatch(x, y), message)
 
-    def assertAlmostEqual(
+    def assertAlmostEqual(  # type: ignore[override]
         self,
         x: Any,
         y: Any,
@@ -101,7 +101,7 @@ class TestCase(expecttest.TestCase):
     def assertObjectIn(self, obj: object, iterable: Iterable[object]) -> None:
         self.assertTrue(any(obj is each for each in iterable), "object not found in iterable")
 
-    def assertWarns(self, call_fn: Callable[[], object], msg: str = "") -> None:
+    def assertWarns(self, call_fn: Callable[[], object], msg: str = "") -> None:  # type: ignore[override]
         self.assertTrue(_warnings_of(call_fn), msg)
 
     def assertNotWarn(self, call_fn: Callable[[], object], msg: str = "") -> None:

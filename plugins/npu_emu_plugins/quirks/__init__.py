@@ -1,0 +1,44 @@
+"""Where torch_npu's kernels depart from torch's: what they refuse, ignore, reshape or quietly leave to the CPU."""
+
+from __future__ import annotations
+
+from npu_emu.api import Operator, Profile, Rule, Settings, hookimpl
+from npu_emu_plugins.quirks import (
+    attention,
+    float64,
+    host_paths,
+    memory_format,
+    missing,
+    pooling,
+    side_results,
+    sorting,
+)
+
+
+@hookimpl
+def npu_fallback_policy(op: Operator, profile: Profile) -> Rule | None:
+    # A profile's own lists have the last word, and are the business of the `fallback` plugin.
+    listed = profile.native_operators + profile.fallback_operators
+    if op.layout != "dense" or op.name in listed or op.name.removeprefix("aten::") in listed:
+        return None
+    return missing.placement(op, profile) or host_paths.placement(op, profile) or attention.placement(op)
+
+
+@hookimpl
+def npu_op_constraints(op: Operator, profile: Profile, settings: Settings) -> Rule | None:
+    if op.layout != "dense":
+        return None
+    return Rule(
+        checks={
+            **memory_format.checks(op, profile),
+            **float64.checks(op, profile),
+            **host_paths.checks(op, profile, settings),
+            **pooling.checks(op, profile, settings),
+            **sorting.checks(op),
+            **attention.checks(op, settings),
+        },
+        kernel=pooling.kernel(op, profile, settings)
+        or side_results.kernel(op, profile)
+        or sorting.kernel(op, profile)
+        or attention.kernel(op, settings),
+    )

@@ -1,0 +1,187 @@
+"""`scaled_dot_product_attention`: torch_npu's refusals, and its choice between the fused and the math path.
+
+The fused path keeps a few numbers for each query. The math path keeps the whole matrix of scores, several times.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from npu_emu.api import Call, Check, ErrorCode, Kernel, Operator, Rule, Settings
+from npu_emu_plugins.quirks._common import OP_API, ops_error
+from npu_emu_plugins.quirks._recomputed import RecomputedAttention
+
+_SDPA = "aten::scaled_dot_product_attention"
+_FLASH = "aten::_scaled_dot_product_flash_attention_for_cpu"
+_SOURCE = OP_API + "ScaledDotProductAttentionKernelNpuOpApi.cpp"
+
+_FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_MOST_HEADS = 2048
+_WIDEST_HEAD = 512
+_WIDEST_COMPATIBLE_HEAD = 256
+_FLOAT32_ALIGNMENT = 4
+
+_CPP_NAMES = {
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.float16: "c10::Half",
+    torch.bfloat16: "c10::BFloat16",
+    torch.int64: "long int",
+    torch.int32: "int",
+    torch.int16: "short int",
+    torch.int8: "signed char",
+    torch.uint8: "unsigned char",
+}
+
+
+def _dtype(tensor: Tensor) -> str:
+    return _CPP_NAMES.get(tensor.dtype, str(tensor.dtype).removeprefix("torch."))
+
+
+def _invalid(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Exception | None:
+    if not query.dtype == key.dtype == value.dtype:
+        return ops_error(
+            f"Expected query, key, and value to have the same dtype, but got query.dtype: {_dtype(query)} "
+            f"key.dtype: {_dtype(key)} and value.dtype: {_dtype(value)} instead."
+        )
+    if min(query.ndim, key.ndim, value.ndim) < 2:
+        return ops_error(
+            f"Expected query, key, and value to all be  at least 2 dimensional, but got query.dim: {query.ndim} "
+            f"key.dim: {key.ndim} and value.dim: {value.ndim} instead."
+        )
+    if mask is not None and mask.dtype not in (torch.bool, query.dtype):
+        return ops_error(
+            f"Expected attn_mask dtype to be bool or to match query dtype, but got attn_mask.dtype: {_dtype(mask)} "
+            f"and  query.dtype: {_dtype(query)} instead."
+        )
+    return None
+
+
+def _invalid_when_fused(mask: Tensor | None, dropout: float, causal: bool) -> Exception | None:
+    if causal and mask is not None:
+        return RuntimeError("The attn_mask should be none when is_causal is true, but got 1-value")
+    if not 0 <= dropout < 1:
+        return ops_error(f"The keep_prob value must be in range of (0, 1], but got {1 - dropout:g}", ErrorCode.PARAM)
+    return None
+
+
+def _is_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, compatible: bool) -> bool:
+    if query.dtype not in _FUSED_DTYPES or not query.ndim == key.ndim == value.ndim == 4:
+        return False
+    if mask is not None and mask.dtype != torch.bool:
+        return False
+    (_, heads, _, width), (_, key_heads, _, key_width) = query.shape, key.shape
+    widths = width, key_width, value.shape[3]
+    if query.dtype == torch.float32 and math.gcd(*widths) % _FLOAT32_ALIGNMENT:
+        return False
+    if compatible and (max(widths) > _WIDEST_COMPATIBLE_HEAD or _only_math_is_enabled()):
+        return False
+    return width <= _WIDEST_HEAD and 0 < key_heads <= heads <= _MOST_HEADS and heads % key_heads == 0
+
+
+def _only_math_is_enabled() -> bool:
+    return torch.backends.cuda.math_sdp_enabled() and not torch.backends.cuda.flash_sdp_enabled()
+
+
+def _is_documented(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """torch_npu sends other shapes to the fused kernel too, where they are beyond its documentation."""
+    (batch, heads, length, width), key_shape, value_shape = query.shape, key.shape, value.shape
+    if key_shape[0] != batch or key_shape[3] != width or value_shape[:3] != key_shape[:3]:
+        return False
+    if mask is not None:
+        sides = zip(mask.shape[::-1], (key_shape[2], length, heads, batch), strict=False)
+        if not 2 <= mask.ndim <= 4 or any(side != 1 and side != full for side, full in sides):
+            return False
+    return 0 not in (batch, length, width, key_shape[2], value_shape[3])
+
+
+def _additive(mask: Tensor | None, query: Tensor) -> Tensor | None:
+    if mask is None or mask.dtype != torch.bool:
+        return mask
+    return torch.zeros_like(mask, dtype=query.dtype).masked_fill_(mask.logical_not(), -math.inf)
+
+
+def _fused(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None
+) -> Tensor:
+    if mask is not None and mask.ndim == 3:
+        mask = mask.unsqueeze(0)
+    if dropout or value.shape[3] != query.shape[3]:  # beyond torch's fused CPU kernel
+        return RecomputedAttention.apply(query, key, value, mask, dropout, causal, scale)
+    query, key, value = (each if each.stride(3) == 1 else each.contiguous() for each in (query, key, value))
+    output, _ = torch._scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, 0.0, causal, attn_mask=_additive(mask, query), scale=scale
+    )
+    return output.contiguous()
+
+
+@cache
+def _attention(compatible: bool) -> Kernel:
+    def attend(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        dropout: float,
+        causal: bool,
+        *,
+        scale: float | None,
+        enable_gqa: bool,
+    ) -> Tensor:
+        if error := _invalid(query, key, value, mask):
+            raise error
+        if _is_fused(query, key, value, mask, compatible):
+            if error := _invalid_when_fused(mask, dropout, causal):
+                raise error
+            if _is_documented(query, key, value, mask):
+                return _fused(query, key, value, mask, dropout, causal, scale)
+            enable_gqa = True  # the fused kernel groups heads without being asked
+        return torch._scaled_dot_product_attention_math(
+            query, key, value, _additive(mask, query), dropout, causal, scale=scale, enable_gqa=enable_gqa
+        )[0]
+
+    return attend
+
+
+def _report(compatible: bool, call: Call) -> None:
+    """The kernel raises the errors itself, so that a call goes to Python once and not twice while nobody listens."""
+    tensors = call["query"], call["key"], call["value"], call["attn_mask"]
+    error = _invalid(*tensors)
+    fused = not error and _is_fused(*tensors, compatible)
+    if fused:
+        error = _invalid_when_fused(call["attn_mask"], call["dropout_p"], call["is_causal"])
+    if error:
+        call.note("error", str(error))
+    elif fused and not _is_documented(*tensors):
+        shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in call.tensors())
+        call.note("unverified", f"The fused attention kernel may refuse these shapes: {shapes}.")
+
+
+def placement(op: Operator) -> Rule | None:
+    """torch's fused CPU kernel stands in for the chip's, so it must not wait for the stream as a fallback does."""
+    if op.name in (_FLASH, f"{_FLASH}_backward"):
+        return Rule(where="device", source=_SOURCE, confidence="inferred")
+    return None
+
+
+def kernel(op: Operator, settings: Settings) -> Kernel | None:
+    return _attention(settings.compatible_impl) if op.name == _SDPA else None
+
+
+def checks(op: Operator, settings: Settings) -> dict[str, Check]:
+    if op.name != _SDPA:
+        return {}
+    return {
+        "attention": Check(
+            partial(_report, settings.compatible_impl),
+            "the mask is bool or has the query's dtype; only 4-D inputs without a float mask are fused",
+            only_notes=True,
+            source=_SOURCE,
+            confidence="source",
+            advice="Pass [batch, heads, length, size] tensors of one dtype, and either a bool mask or `is_causal`.",
+        )
+    }

@@ -1,0 +1,50 @@
+"""`.double()` gives float32. A cast that also names a device or a layout is left as it is."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from typing import Any
+
+import torch
+
+from npu_emu.api import Call, Check, Kernel, Operator, Profile
+from npu_emu_plugins.quirks._common import dtypes_except
+
+_WARNING = "Device do not support double dtype now, dtype cast replace with float."
+
+
+def _to_float32(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
+    return torch.ops.aten._to_copy.default(tensor, **options | {"dtype": torch.float32})
+
+
+def _printing() -> bool:
+    """torch casts to float64 to choose how many digits to print. The chip warns, but no result changes."""
+    return any(
+        frame.f_globals.get("__name__") == "torch._tensor_str" for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+
+
+def _demote(call: Call) -> Kernel | None:
+    if call["device"] is not None or call["layout"] is not None or call["self"].dtype == torch.float64:
+        return None
+    call.warn(_WARNING)
+    if not _printing():
+        call.note("numerics", _WARNING)
+    return _to_float32
+
+
+def checks(op: Operator, profile: Profile) -> dict[str, Check]:
+    if op.name != "aten::_to_copy" or profile.casts_to_float64:
+        return {}
+    evidence = profile.evidence["casts_to_float64"]
+    return {
+        "float64": Check(
+            _demote,
+            "a cast to float64 that names no device gives float32",
+            when_outside={"dtype": dtypes_except(torch.float64)},
+            source=evidence.source,
+            confidence=evidence.confidence,
+            advice="For float64, use `.cpu().double()`, or name the device too: `.to(x.device, torch.float64)`.",
+        )
+    }

@@ -1,0 +1,154 @@
+"""Registered kernels that compute on the CPU, always or for some arguments, and mostly without a word.
+
+They are not the dispatcher's fallback, so `TORCH_NPU_FALLBACK_CPU_DISABLE` does not stop them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from npu_emu.api import Call, Check, Kernel, Operator, Profile, Rule, Settings
+from npu_emu_plugins.quirks._common import OP_API, base_name, dtypes_except, with_outputs
+
+_COST = "Each such call copies its tensors to the host and back."
+_UNFOLD_FROM_CANN = "8.3.RC1"
+
+_UNSUPPORTED = (
+    "CAUTION: The operator {} is currently not supported on the NPU backend. "
+    "Now this operator will fallback to run on the CPU and may have performance implications."
+)
+_WARNINGS = {
+    **dict.fromkeys(("logit", "logit_"), _UNSUPPORTED.format("aten::logit, aten::logit_ and aten::logit.out")),
+    "logit_backward": _UNSUPPORTED.format("aten::logit_backward and aten::logit_backward.out"),
+    "unfold_backward": _UNSUPPORTED.format("aten::unfold_backward"),
+}
+_MASKED_SOFTMAX = (
+    "CAUTION: The operator aten::_masked_softmax need to be met the following conditions to run on the NPU backend: "
+    "1. dim = None/dim = -1/dim = input.dim()-1; 2. mask_type = 2; 3. input.dim() = 4. Now this operator will "
+    "fallback to run on the CPU and may have performance implications. Please check your params."
+)
+
+# The least and the most input pixels per output pixel, and the longest side of the output, that each kernel takes.
+_UNLIMITED = float("inf")
+_ANTIALIASED = {
+    "_upsample_bilinear2d_aa": (0, 50, _UNLIMITED),
+    "_upsample_bicubic2d_aa": (0, 50, _UNLIMITED),
+    "_upsample_bilinear2d_aa_backward": (0.02, _UNLIMITED, _UNLIMITED),
+    "_upsample_bicubic2d_aa_backward": (0.03, _UNLIMITED, 8192),
+}
+
+# The legacy kernels of these compute on the CPU.
+_LEGACY_ON_HOST = {
+    *("complex", "complex.out", "polar", "polar.out", "gcd.out", "isneginf.out", "isposinf.out"),
+    *("isin.Scalar_Tensor_out", "isin.Tensor_Scalar", "isin.Tensor_Scalar_out"),
+    *("nanmedian", "nanmedian.dim", "sinc", "sinc.out", "sinc_"),
+}
+
+
+@cache
+def _through_float32(name: str) -> Kernel:
+    def kernel(tensor: torch.Tensor, *arguments: Any) -> torch.Tensor:
+        return getattr(torch.ops.aten, name).default(tensor.float(), *arguments).to(tensor.dtype)
+
+    return with_outputs(kernel)
+
+
+def placement(op: Operator, profile: Profile) -> Rule | None:
+    name = base_name(op)
+    if op.name in profile.host_operators or op.name.removeprefix("aten::") in profile.host_operators:
+        evidence = profile.evidence["host_operators"]
+    elif op.name == "aten::unfold_backward" and not profile.cann_version.at_least(_UNFOLD_FROM_CANN):
+        evidence = profile.evidence["cann_version"]
+    else:
+        return None
+    return Rule(
+        where="cpu",
+        warning=_WARNINGS.get(name),
+        kernel=_through_float32(name) if name in _ANTIALIASED else None,
+        source=evidence.source,
+        confidence=evidence.confidence,
+        advice=f"{_COST} Keep it out of hot loops.",
+    )
+
+
+def _note(applies: Callable[[Call], bool], when: str, warning: str | None, call: Call) -> None:
+    if applies(call):
+        if warning:
+            call.warn(warning)
+        call.note("fallback", f"'{call.op.name}' runs on the CPU {when}.")
+
+
+def _on_host(applies: Callable[[Call], bool], when: str, file: str, advice: str, warning: str | None = None) -> Check:
+    return Check(
+        partial(_note, applies, when, warning),
+        f"runs on the CPU {when}",
+        only_notes=warning is None,
+        source=OP_API + file,
+        confidence="source",
+        advice=f"{_COST} {advice}",
+    )
+
+
+def _always(call: Call) -> bool:
+    return True
+
+
+def _is_no_float_sum(call: Call) -> bool:
+    return not (call["include_self"] and call["reduce"] in ("sum", "add") and call["self"].dtype == torch.float32)
+
+
+def _has_fractional_correction(call: Call) -> bool:
+    return call["correction"] is not None and not float(call["correction"]).is_integer()
+
+
+def _is_unusual_softmax(call: Call) -> bool:
+    return not (call["self"].dim() == 4 and call["dim"] in (None, -1, 3) and call["mask_type"] == 2)
+
+
+def _is_out_of_scale(call: Call) -> bool:
+    least, most, longest = _ANTIALIASED[base_name(call.op)]
+    before = (call.arguments.get("input_size") or call["self"].shape)[-2:]
+    # A malformed call is left for the kernel to refuse.
+    sides = zip(before, call["output_size"], (call["scales_h"], call["scales_w"]), strict=False)
+    for old, new, scale in sides:
+        ratio = 1 / scale if scale and scale > 0 else old / new if new else 0
+        if 0 < ratio < least or ratio > most or new > longest:
+            return True
+    return False
+
+
+def _conditional_path(op: Operator, profile: Profile, settings: Settings) -> Check | None:
+    overload, name = op.name.removeprefix("aten::"), base_name(op)
+    if overload in ("scatter_reduce.two", "scatter_reduce_.two"):
+        when = "unless it is a float32 sum with include_self=True"
+        return _on_host(_is_no_float_sum, when, "ScatterReduce*", "For a sum, `scatter_add` stays on the chip.")
+    if name in ("std", "var", "std_mean", "var_mean") and "correction" in op.arguments:
+        when = "when correction is not a whole number"
+        return _on_host(_has_fractional_correction, when, "Std*, Var*", "Use correction=0 and rescale the result.")
+    if overload == "_masked_softmax":
+        when = "unless it is over the last of four dimensions with mask_type=2"
+        return _on_host(
+            _is_unusual_softmax, when, "MaskedSoftMax*", "Use `masked_fill` and `softmax`.", _MASKED_SOFTMAX
+        )
+    if name in _ANTIALIASED:
+        return _on_host(_is_out_of_scale, "at this scale or size", "Upsample*2dAA*", "Resize in two smaller steps.")
+    if name in ("adaptive_max_pool3d", "adaptive_max_pool3d_backward"):
+        warning = f"{overload} is not supported by NPU currently. Now this kernel is running on CPU."
+        check = _on_host(_always, "for float64", "AdaptiveMaxPool3d*", "Use float32.", warning)
+        return replace(check, when_outside={"self": dtypes_except(torch.float64)})
+    if overload in _LEGACY_ON_HOST and profile.legacy_kernels:
+        jit = settings.jit_compile
+        when = "under jit_compile=True" if jit else "for a tensor in an internal format"
+        check = _on_host(_always, when, "", "Use jit_compile=False and base formats.")
+        return replace(check, when_internal_format=not jit, source="Ascend/op-plugin: op_plugin/ops/aclops")
+    return None
+
+
+def checks(op: Operator, profile: Profile, settings: Settings) -> dict[str, Check]:
+    check = _conditional_path(op, profile, settings)
+    return {"host_path": check} if check else {}

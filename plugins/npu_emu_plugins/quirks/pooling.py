@@ -1,0 +1,146 @@
+"""Max pooling: indices that are int32, or an int8 mask of another shape, and the operators that read them back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_emu.api import Call, Check, Kernel, Operator, Profile, Settings, acl_error
+from npu_emu_plugins.quirks._common import base_name, dtypes_except, with_outputs
+
+aten = torch.ops.aten
+
+_INVALID_PARAMETER = 161002
+_MASK_BLOCK = 16  # outputs to a block of the mask
+_MASK_BLOCK_BYTES = 32
+
+# The position of the indices among the arguments of each operator that reads them.
+_READERS = {
+    "max_pool3d_with_indices_backward": 7,
+    "adaptive_max_pool3d_backward": 2,
+    "max_unpool2d": 1,
+    "max_unpool3d": 1,
+}
+
+
+def _uses_mask(profile: Profile, settings: Settings) -> bool:
+    return profile.max_pool_mask and not settings.compatible_impl
+
+
+def _window_area(kernel_size: Sequence[int]) -> int:
+    return kernel_size[0] * kernel_size[-1]
+
+
+def _packed_indices(mask: Tensor, shape: torch.Size) -> Tensor:
+    """What CANN calls a mask is a buffer whose first bytes are the int32 indices of the whole output."""
+    return mask.view(-1).view(torch.int32)[: shape.numel()].view(shape)
+
+
+def _pool_with_mask(tensor: Tensor, kernel_size: Sequence[int], *geometry: Any) -> tuple[Tensor, Tensor]:
+    pooled, indices = aten.max_pool2d_with_indices.default(tensor, kernel_size, *geometry)
+    blocks = math.ceil(pooled.shape[-2:].numel() / _MASK_BLOCK) + 1
+    mask = tensor.new_zeros(
+        (*pooled.shape[:-2], _window_area(kernel_size), blocks * _MASK_BLOCK_BYTES), dtype=torch.int8
+    )
+    if _window_area(kernel_size) > 1:  # a window of one has no room for indices, and no need of them
+        _packed_indices(mask, pooled.shape).copy_(indices)
+    return pooled, mask
+
+
+def _pool2d_backward(gradient: Tensor, tensor: Tensor, kernel_size: Sequence[int], *rest: Any) -> Tensor:
+    *geometry, indices = rest
+    if indices.dtype == torch.int8 and _window_area(kernel_size) > 1:
+        indices = _packed_indices(indices.contiguous(), gradient.shape)
+    elif indices.dtype == torch.int8:
+        _, indices = aten.max_pool2d_with_indices.default(tensor, kernel_size, *geometry)
+    return aten.max_pool2d_with_indices_backward.default(gradient, tensor, kernel_size, *geometry, indices.long())
+
+
+@cache
+def _giving_int32(name: str) -> Kernel:
+    def kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
+        pooled, indices = getattr(aten, name).default(*arguments)
+        return pooled, indices if pooled.dtype == torch.float64 else indices.int()  # float64 is pooled on the CPU
+
+    return kernel
+
+
+@cache
+def _taking_int32(name: str) -> Kernel:
+    def kernel(*arguments: Any) -> Tensor:
+        widened = list(arguments)
+        if arguments[_READERS[name]].dtype == torch.int32:
+            widened[_READERS[name]] = arguments[_READERS[name]].long()
+        return getattr(aten, name).default(*widened)
+
+    return kernel
+
+
+def kernel(op: Operator, profile: Profile, settings: Settings) -> Kernel | None:
+    name = base_name(op)
+    if name == "max_pool2d_with_indices":
+        return with_outputs(_pool_with_mask if _uses_mask(profile, settings) else _giving_int32(name))
+    if name == "max_pool2d_with_indices_backward":
+        return with_outputs(_pool2d_backward)
+    if name == "max_pool3d_with_indices" or (
+        name == "adaptive_max_pool3d" and profile.adaptive_pool_indices == "int32"
+    ):
+        return with_outputs(_giving_int32(name))
+    return with_outputs(_taking_int32(name)) if name in _READERS else None
+
+
+def _parameter_error(aclnn: str, detail: str) -> RuntimeError:
+    return acl_error(f"call {aclnn} failed", _INVALID_PARAMETER, f"AclNN_Parameter_Error(EZ1001): {detail}")
+
+
+def _judge_dilation(aclnn: str, axes: str, certain: bool, call: Call) -> None:
+    dilation = call["dilation"]
+    if len(dilation) not in (1, len(axes)) or all(step == 1 for step in dilation):
+        return
+    got = ", ".join(f"dilation{axis}:{step}" for axis, step in zip(axes, [*dilation] * len(axes), strict=False))
+    rule = "dilation only support 1" if axes == "HW" else "The value of dilation should be equal 1"
+    if certain:
+        call.refuse(_parameter_error(aclnn, f"{rule}, but got {got}"))
+    call.note("unverified", f"{aclnn} may refuse a dilation other than 1 on this chip.")
+
+
+def _refuse_mask(call: Call) -> None:
+    detail = "Tensor indices not implemented for DT_INT8, should be in dtype support list [DT_INT32,DT_INT64,]."
+    call.refuse(_parameter_error("aclnnMaxUnpool2d", detail))
+
+
+def checks(op: Operator, profile: Profile, settings: Settings) -> dict[str, Check]:
+    name = base_name(op)
+    if name == "max_unpool2d":
+        return {
+            "pooling_mask": Check(
+                _refuse_mask,
+                "refuses the int8 mask that max_pool2d gives on some chips",
+                when_outside={"indices": dtypes_except(torch.int8)},
+                source="hicann/ops-nn: index/scatter_elements/op_api/aclnn_max_unpool2d.cpp",
+                confidence="source",
+                advice="Call `torch.npu.use_compatible_impl(True)` before pooling, which then gives real indices.",
+            )
+        }
+    if name not in ("max_pool2d_with_indices", "max_pool3d_with_indices") or profile.dilated_max_pool:
+        return {}
+    if name == "max_pool3d_with_indices":
+        aclnn, axes = "aclnnMaxPool3dWithArgmax", "DHW"
+    else:
+        aclnn, axes = "aclnnMaxPool2dWithMask" if _uses_mask(profile, settings) else "aclnnMaxPool2dWithIndices", "HW"
+    evidence = profile.evidence["dilated_max_pool"]
+    return {
+        "dilation": Check(
+            partial(_judge_dilation, aclnn, axes, evidence.confidence != "unknown"),
+            "takes no dilation but 1",
+            only_notes=evidence.confidence == "unknown",
+            source=evidence.source,
+            confidence=evidence.confidence,
+            advice="Use dilation=1, or take the maximum over `unfold`'s windows.",
+        )
+    }

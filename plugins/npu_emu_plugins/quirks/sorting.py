@@ -1,0 +1,39 @@
+"""Sorting: stable whatever was asked on some chips, and slow for integers on all."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from npu_emu.api import Check, Kernel, Operator, Profile
+from npu_emu_plugins.quirks._common import OP_API, base_name, dtypes_except
+
+_ARGSORT = (
+    "Warning: kernel [ArgSort] can not support dtype int32 or int64 on AiCore, Now this kernel is running on AiCpu."
+    "If you are more concerned about high-performance execution,please cast dtype to float32."
+)
+
+
+def _sort_stably(tensor: torch.Tensor, dim: int = -1, descending: bool = False, **keywords: Any) -> Any:
+    return torch.ops.aten.sort(tensor, dim=dim, descending=descending, **keywords | {"stable": True})
+
+
+def kernel(op: Operator, profile: Profile) -> Kernel | None:
+    return _sort_stably if profile.stable_sort and base_name(op) == "sort" else None
+
+
+def checks(op: Operator) -> dict[str, Check]:
+    if base_name(op) != "argsort":
+        return {}
+    # The AI CPU is on the chip, so nothing is copied and there is no finding.
+    return {
+        "ai_cpu": Check(
+            lambda call: call.warn(_ARGSORT),
+            "warns that int32 and int64 are sorted on the chip's AI CPU",
+            when_outside={"self": dtypes_except(torch.int32, torch.int64)},
+            source=OP_API + "ArgSortKernelNpuOpApi.cpp",
+            confidence="source",
+            advice="Sort float32 values where they are exact, which is up to 2**24.",
+        )
+    }

@@ -1,0 +1,116 @@
+"""Results whose dtype or shape differs from torch's, and the gradients that depend on them."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional
+
+import npu_emu
+from npu_emu.core import session
+from support import CHIPS, kinds
+
+
+def assert_like_cpu(function, x, *rest):
+    """In value and in gradient."""
+    results = []
+    for device in "cpu", "npu":
+        leaf = x.detach().to(device).requires_grad_()
+        output = function(leaf, *(each.to(device) for each in rest))
+        results.append([output.cpu(), torch.autograd.grad(output.square().sum(), leaf)[0].cpu()])
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("compatible", [False, True])
+def test_max_pool2d_gives_a_mask_or_int32_indices(chip, compatible):
+    x = torch.randn(2, 3, 10, 10)
+    expected = functional.max_pool2d(x, 2, return_indices=True)[1].int()
+    with npu_emu.use(chip):
+        session.current().change(compatible_impl=compatible)
+        pooled, indices = functional.max_pool2d(x.npu(), 2, return_indices=True)
+        if compatible or chip == "ascend950":
+            torch.testing.assert_close(indices.cpu(), expected)
+            assert_like_cpu(lambda x: functional.max_unpool2d(*functional.max_pool2d(x, 2, return_indices=True), 2), x)
+        else:
+            assert (indices.dtype, indices.shape) == (torch.int8, (2, 3, 4, 96))
+            with pytest.raises(RuntimeError, match="(?s)aclnnMaxUnpool2d failed.*indices not implemented for DT_INT8"):
+                functional.max_unpool2d(pooled, indices, 2)
+
+
+@pytest.mark.parametrize("chip", ["910b", "950"])
+def test_max_pool2d_has_the_right_gradient_in_any_geometry(chip):
+    @settings(max_examples=40)
+    @given(
+        batch=st.sampled_from([(), (1,), (2,)]),
+        sides=st.tuples(st.integers(3, 9), st.integers(3, 9)),
+        window=st.tuples(st.integers(1, 3), st.integers(1, 3)),
+        stride=st.integers(1, 3),
+        padded=st.booleans(),
+        ceil_mode=st.booleans(),
+    )
+    def check(batch, sides, window, stride, padded, ceil_mode):
+        padding = [side // 2 * padded for side in window]
+        x = torch.randn(*batch, 2, *sides)
+        assert_like_cpu(lambda x: functional.max_pool2d(x, window, stride, padding, ceil_mode=ceil_mode), x)
+
+    with npu_emu.use(chip):
+        check()
+        assert_like_cpu(lambda x: functional.max_pool1d(x, 2), torch.randn(2, 3, 9))
+
+
+def test_the_out_overloads_fill_their_arguments():
+    x = torch.randn(1, 2, 4, 4, 4)
+    pooled, indices = torch.empty(0, device="npu"), torch.empty(0, dtype=torch.int32, device="npu")
+    returned = torch.ops.aten.max_pool3d_with_indices.out(x.npu(), [2] * 3, out=pooled, indices=indices)
+    assert returned[0] is pooled
+    expected = functional.max_pool3d(x, 2, return_indices=True)
+    torch.testing.assert_close((pooled.cpu(), indices.cpu()), (expected[0], expected[1].int()))
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("name", ["max_pool3d", "adaptive_max_pool3d"])
+def test_3d_indices(chip, name):
+    pool, x = getattr(functional, name), torch.randn(2, 2, 4, 5, 6)
+    dtype = torch.int64 if (chip, name) == ("ascend950", "adaptive_max_pool3d") else torch.int32
+    with npu_emu.use(chip):
+        indices = pool(x.npu(), 2, return_indices=True)[1]
+        torch.testing.assert_close(indices.cpu(), pool(x, 2, return_indices=True)[1].to(dtype))
+        assert_like_cpu(lambda x: pool(x, 2), x)
+
+
+@pytest.mark.parametrize(
+    ("pool", "rank", "message"),
+    [
+        (functional.max_pool2d, 4, "aclnnMaxPool2dWithMask.*161002.*only support 1, but got dilationH:2, dilationW:2"),
+        (functional.max_pool3d, 5, "aclnnMaxPool3dWithArgmax.*equal 1, but got dilationD:2, dilationH:2"),
+    ],
+)
+def test_dilation(pool, rank, message):
+    x = torch.randn([4] * rank)
+    with npu_emu.use("910b"), pytest.raises(RuntimeError, match=f"(?s){message}"):
+        pool(x.npu(), 2, dilation=2)
+    with npu_emu.use("950"):
+        assert_like_cpu(lambda x: pool(x, 2, dilation=2), x)
+    with npu_emu.use("310b"), npu_emu.record() as found:
+        assert_like_cpu(lambda x: pool(x, 2, dilation=2), x)
+    assert any("dilation" in each.message for each in found if each.kind == "unverified")
+    assert "error" not in kinds(found)
+
+
+@pytest.mark.parametrize(("chip", "width"), [("910b", 16), ("950", 9)])
+@pytest.mark.parametrize("flat", [False, True])
+def test_ctc_loss(chip, width, flat):
+    log_probs, lengths = torch.randn(12, 2, 6).log_softmax(-1), ([12, 10], [4, 2])
+    targets = torch.randint(1, 6, (6,) if flat else (2, 5))
+    with npu_emu.use(chip):
+        assert torch._ctc_loss(log_probs.npu(), targets.npu(), *lengths)[1].shape == (2, 12, width)
+        assert_like_cpu(lambda x, targets: functional.ctc_loss(x, targets, *lengths), log_probs, targets)
+
+
+def test_sort_is_stable_without_being_asked_where_the_chip_forces_it():
+    x = torch.randint(3, (500,)).float()
+    with npu_emu.use("950"):
+        x, out = x.npu(), (torch.empty(0).npu(), torch.empty(0, dtype=torch.int64).npu())
+        orders = x.sort().indices, x.sort(stable=False).indices, x.argsort(), torch.sort(x, out=out)[1]
+        assert [order.tolist() for order in orders] == [sorted(range(500), key=x.tolist().__getitem__)] * 4
