@@ -1,6 +1,6 @@
 from npu_emu.runtime import exports as _exports
 from npu_emu.runtime.versions import get_cann_version
-from torch_npu.utils import patch_getenv, storage
+from torch_npu.utils import collect_env, patch_getenv, storage
 
 __getattr__, __dir__ = _exports.only_gaps(
     __name__,

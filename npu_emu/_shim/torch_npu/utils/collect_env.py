@@ -1,0 +1,1 @@
+from npu_emu.runtime.versions import get_cann_version

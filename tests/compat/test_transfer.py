@@ -1,0 +1,74 @@
+"""`transfer_to_npu` cannot be undone, so each test has a process of its own."""
+
+import pytest
+
+from support import run_python
+
+
+def test_a_cuda_program_runs_on_the_npu():
+    code = """
+        import io, warnings
+        import torch
+        with warnings.catch_warnings(record=True) as caught:
+            from torch_npu.contrib import transfer_to_npu
+        assert [each.category for each in caught] == [ImportWarning, RuntimeWarning], caught
+
+        t = torch.ones(1, device="npu")
+        print("flags:", t.is_npu, t.is_cuda)
+        assert not t.cpu().is_cuda and torch.cuda.is_available()
+        assert torch.cuda.get_device_name("cuda:0") == torch.npu.get_device_name()
+
+        file = io.BytesIO()
+        torch.save(torch.ones(1), file)
+        file.seek(0)
+        with torch.device("cuda"):
+            by_default = torch.ones(1)
+        for made in (
+            torch.zeros(1, device="cuda"), torch.zeros(1, device=0), torch.ones(1).cuda(), torch.ones(1).to(0),
+            torch.ones(1).to(torch.device("cuda:0")), torch.ones(1).new_zeros(1, device="cuda"), by_default,
+            torch.load(file, map_location={"cpu": "cuda:0"}), torch.cuda.FloatTensor([1]),
+            torch.randn(1, device="cuda", generator=torch.Generator("cuda")), torch.nn.LazyLinear(1).to("cuda").weight,
+        ):
+            assert str(made.device) == "npu:0", made
+        assert torch.cuda.DoubleTensor([1]).dtype == torch.float32
+        assert isinstance(torch.default_generator, torch.Generator) and isinstance(torch.cuda.Event(), torch.Event)
+        assert torch.cuda.default_generators == torch.npu.default_generators
+        assert torch.cuda.CUDAGraph is torch.npu.NPUGraph and torch.jit.script(print) is print
+
+        model = torch.nn.Linear(4, 1).cuda()
+        optimizer, scaler = torch.optim.Adam(model.parameters(), lr=0.1), torch.cuda.amp.GradScaler(init_scale=8.0)
+        data, losses = torch.randn(8, 4, device="cuda"), []
+        activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
+        with torch.profiler.profile(activities=activities) as profiler:
+            for _ in range(20):
+                optimizer.zero_grad()
+                with torch.autocast(device_type="cuda"), torch.cuda.device("cuda:0"):
+                    output = model(data)
+                losses.append(loss := (output.float() - 3).square().mean())
+                scaler.scale(loss).backward()
+                scaler.step(optimizer)
+                scaler.update()
+        assert output.dtype == torch.float16 and losses[-1] < losses[0] / 2
+        assert not hasattr(profiler, "key_averages")
+
+        try:
+            torch.empty_permuted((1,), (0,), device="cuda")
+        except (AssertionError, RuntimeError):
+            print("an unlisted function keeps cuda")
+    """
+    assert run_python(code).stdout.splitlines() == ["flags: True True", "an unlisted function keeps cuda"]
+
+
+def test_the_variable_turns_it_on_and_libraries_still_see_an_npu():
+    pytest.importorskip("accelerate")
+    code = """
+        import torch
+        from accelerate import PartialState
+        print(torch.ones(1).cuda().device, torch.cuda.is_available(), PartialState().device.type)
+    """
+    assert run_python(code, TORCH_TRANSFER_TO_NPU="1").stdout.split() == ["npu:0", "True", "npu"]
+
+
+def test_the_variable_takes_only_0_or_1():
+    done = run_python("import torch", check=False, TORCH_TRANSFER_TO_NPU="yes")
+    assert "Invalid value for TORCH_TRANSFER_TO_NPU: yes" in done.stderr
