@@ -1,0 +1,106 @@
+"""Writes the pages that are derived from the profiles, the plugins and the hooks: python docs/generate.py"""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import get_args, get_type_hints
+
+import msgspec
+
+import npu_emu
+from npu_emu import _startup, hookspecs
+from npu_emu.cli.socs import differing_keys, shown
+from npu_emu.core import dispatcher, operators, session
+from npu_emu.ops import custom
+from npu_emu.soc.loader import Catalog
+from npu_emu.soc.profile import Facts, Profile
+
+DOCS = Path(__file__).parent
+CHIPS = ("ascend910b", "ascend310b", "ascend910_9391", "ascend950")
+MARK = "<!-- Everything below is written by docs/generate.py. -->\n"
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [headers, ["---"] * len(headers), *rows]
+    return "".join("| " + " | ".join(str(cell).replace("|", "\\|") for cell in line) + " |\n" for line in lines)
+
+
+def _reference() -> str:
+    hints = get_type_hints(Facts, include_extras=True)
+    about = {
+        key: " ".join(
+            meta.description for meta in get_args(hint) if isinstance(meta, msgspec.Meta) and meta.description
+        )
+        for key, hint in hints.items()
+    }
+    hooks = [(name, hook) for name, hook in vars(hookspecs).items() if name.startswith("npu_")]
+    return (
+        "\n## Profile keys\n\n"
+        + _table(("Key", "Meaning"), ((f"`{key}`", text) for key, text in about.items()))
+        + "\n## Hooks\n"
+        + "".join(
+            f"\n### `{name}({', '.join(inspect.signature(hook).parameters)})`\n\n{inspect.getdoc(hook)}\n"
+            for name, hook in hooks
+        )
+    )
+
+
+def _census() -> Counter[str]:
+    """What the active chip's rules say of each overload. Only those that hold on every torch release are counted."""
+    current = session.current()
+    _startup.register_kernels(current)
+    counts: Counter[str] = Counter()
+    for name in sorted(operators.aten_names()):
+        if not current.profile.table_row(name):
+            continue
+        rule = dispatcher.rule_for(current, operators.describe(name))
+        checks = {key: check for key, check in rule.checks.items() if check}
+        dtypes = [check for key, check in checks.items() if key.startswith("dtype")]
+        refusing = any(not check.only_notes for check in dtypes)
+        counts["aten overloads with an NPU kernel"] += 1
+        counts["Exact: other dtypes are refused on evidence"] += refusing
+        counts["Unverified: dtypes rest on weak evidence, so they run and leave a finding"] += (
+            bool(dtypes) and not refusing
+        )
+        counts["No dtype rule: views, factories and operators without evidence"] += not dtypes
+    written = {name.removeprefix("npu::").partition(".")[0] for name in current.kernels if name.startswith("npu::")}
+    counts["Absent: `torch.ops.npu` operators that raise `NotEmulatedError`"] = len(custom.names().keys() - written)
+    return counts
+
+
+def _fidelity() -> str:
+    profiles = [Catalog().load(chip) for chip in CHIPS]
+    censuses = []
+    for chip in CHIPS:
+        with npu_emu.use(chip):
+            censuses.append(_census())
+
+    def cell(profile: Profile, key: str) -> str:
+        confidence = profile.evidence[key].confidence if key in profile.evidence else "source"
+        value = getattr(profile, key)
+        text = f"{len(value)} overloads" if isinstance(value, tuple) and len(value) > 1 else shown(profile, key)
+        return text + ("" if confidence == "source" else f" ({confidence})")
+
+    doubtful = [key for key in Facts.__struct_fields__ if any(cell(each, key).endswith(")") for each in profiles)]
+    keys = [key for key in Facts.__struct_fields__ if key in differing_keys(profiles) or key in doubtful]
+    return (
+        "\n## Operators by chip\n\n"
+        + _table(("", *CHIPS), ((row, *(census[row] for census in censuses)) for row in censuses[0]))
+        + "\n## Facts that differ, or that no source states\n\n"
+        + "A value without a note is stated in its source. [The reference](reference.md) explains the keys.\n\n"
+        + _table(("Key", *CHIPS), ((f"`{key}`", *(cell(each, key) for each in profiles)) for key in keys))
+    )
+
+
+def pages() -> dict[Path, str]:
+    """Each page keeps its own introduction above the mark."""
+    parts = {DOCS / "reference.md": _reference(), DOCS / "fidelity.md": _fidelity()}
+    return {path: path.read_text().partition(MARK)[0] + MARK + part for path, part in parts.items()}
+
+
+if __name__ == "__main__":
+    for page, text in pages().items():
+        page.write_text(text)

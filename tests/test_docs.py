@@ -1,0 +1,44 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from npu_emu.soc.loader import Catalog
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def test_the_generated_pages_are_current():
+    for page, text in runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]().items():
+        assert page.read_text() == text, "run `make docs`"
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/plugins.md", "docs/profiles.md", "docs/runtime.md"])
+def test_the_examples_run(name):
+    assert blocks(ROOT / name, "python")
+    for code in blocks(ROOT / name, "python"):
+        exec(compile(code, name, "exec"), {})
+
+
+def test_the_example_profile_loads(tmp_path):
+    (tmp_path / "example.yaml").write_text(*blocks(ROOT / "docs/profiles.md", "yaml"))
+    assert Catalog().load(tmp_path / "example.yaml").evidence["vector_cores"].source == "our data sheet"
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    links = {page: re.findall(r"\]\(([^):#]+)[^)]*\)", page.read_text()) for page in PAGES}
+    assert [(page.name, link) for page in PAGES for link in links[page] if not (page.parent / link).exists()] == []
+    assert {ROOT / link for link in links[PAGES[0]]} >= set(PAGES[1:])
+
+
+def test_every_variable_of_ours_is_documented():
+    source = "".join(path.read_text() for path in (ROOT / "npu_emu").rglob("*.py"))
+    assert set(re.findall(r"NPU_EMU_[A-Z_]+", source)) <= set(
+        re.findall(r"NPU_EMU_[A-Z_]+", (ROOT / "docs/profiles.md").read_text())
+    )
