@@ -47,7 +47,7 @@ def _feeds_of_copy(kernels: _Kernels, call: Call) -> list[_Feed]:
     if converts and call["non_blocking"] and not any(map(_host_must_cast, (target.dtype, source.dtype))):
         return cast
     if source.device.type == "npu":
-        return [] if source.expand_as(target).is_contiguous() else [copy[0]._replace(argument="src")]
+        return [] if source.expand_as(target).is_contiguous() else [copy[1]._replace(parameter="self")]
     return [] if target.is_contiguous() else copy[:1]
 
 
@@ -63,10 +63,9 @@ _Feeds = Callable[[Call], list[_Feed]]
 OPERATORS = {"aten::copy_": _feeds_of_copy, "aten::clone": _feeds_of_clone, "aten::contiguous": _feeds_of_contiguous}
 
 
-def _judge_dtype(profile: Profile, feeds: _Feeds, argument: str, call: Call) -> None:
-    for feed in feeds(call) if call["self"].numel() else ():
-        if feed.argument == argument:
-            verdicts.judge_dtype(call, profile, feed.support, call[argument].dtype)
+def _judge_dtype(profile: Profile, feeds: _Feeds, argument: str, support: Support, call: Call) -> None:
+    if call["self"].numel() and any((feed.argument, feed.support) == (argument, support) for feed in feeds(call)):
+        verdicts.judge_dtype(call, profile, support, call[argument].dtype)
 
 
 def _judge_rank(profile: Profile, feeds: _Feeds, call: Call) -> None:
@@ -79,19 +78,14 @@ def checks(profile: Profile, op: str) -> dict[str, Check]:
     if not (kernels.copy.keys() >= {"self", "src"} and kernels.cast.keys() >= {"self", "dtype"}):
         return {}  # a user's table need not describe copies
     feeds = partial(OPERATORS[op], kernels)
-    reached = {"self": [kernels.copy["self"]]}
+
+    def dtype_check(argument: str, support: Support) -> Check:
+        judge = partial(_judge_dtype, profile, feeds, argument, support)
+        return verdicts.dtype_check(judge, argument, [support], support.dtypes)
+
+    found = {"dtype:self": dtype_check("self", kernels.copy["self"])}
     if op == "aten::copy_":
-        reached = {
-            "src": [kernels.copy["src"], kernels.cast["self"]],
-            "self": [*reached["self"], kernels.cast["dtype"]],
-        }
-    found = {
-        f"dtype:{argument}": verdicts.dtype_check(
-            partial(_judge_dtype, profile, feeds, argument),
-            argument,
-            supports,
-            {argument: [dtype for dtype in supports[0].dtypes if dtype in supports[-1].dtypes]},
-        )
-        for argument, supports in reached.items()
-    }
-    return found | {"rank": verdicts.rank_check(partial(_judge_rank, profile, feeds), profile, reached["self"])}
+        found["dtype:src"] = dtype_check("src", kernels.copy["src"])
+        found["cast:src"] = dtype_check("src", kernels.cast["self"])
+        found["cast:self"] = dtype_check("self", kernels.cast["dtype"])
+    return found | {"rank": verdicts.rank_check(partial(_judge_rank, profile, feeds), profile, [kernels.copy["self"]])}

@@ -153,7 +153,7 @@ def checks(profile: Profile, routes: Sequence[Route]) -> dict[str, Check]:
             partial(_judge_dtype, profile, routes, argument),
             argument,
             [route.supports[argument] for route in routes if argument in route.supports],
-            {argument: _usual(routes, argument)},
+            _usual(routes, argument),
         )
     if fed := [support for route in routes for name, support in route.supports.items() if name != "dtype"]:
         found["rank"] = verdicts.rank_check(partial(_judge_rank, profile, routes), profile, fed)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -67,7 +67,7 @@ def dtype_check(
     judge: Callable[[Call], None],
     argument: str,
     supports: Sequence[Support],
-    usual: Mapping[str, Sequence[torch.dtype]],
+    usual: Sequence[torch.dtype],
 ) -> Check:
     """The check of an argument that may reach any of `supports`. Only dtypes that are not `usual` come to `judge`."""
     binding = any(support.binding for support in supports)
@@ -78,7 +78,7 @@ def dtype_check(
     return Check(
         judge,
         f"`{argument}` takes {lists}" + ("" if binding else "; other dtypes run, unverified"),
-        when_outside=usual,
+        when_outside={argument: usual},
         only_notes=not binding,
         source=sources(supports),
         confidence="source" if binding else "inferred",

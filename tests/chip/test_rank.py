@@ -1,0 +1,78 @@
+"""Kernels take eight dimensions; views, creation and plain transfers take any number."""
+
+import pytest
+import torch
+from support import CHIPS, kinds
+
+import npu_emu
+
+
+def cube(rank, device="npu"):
+    return torch.arange(2.0**rank, device=device).view([2] * rank)
+
+
+def reverse(tensor):
+    return tensor.permute(*reversed(range(tensor.dim())))
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize(
+    ("function", "kernel"),
+    [
+        (lambda x: reverse(x).reshape(16, -1), "aclnnInplaceCopy"),
+        (lambda x: reverse(x).contiguous(), "aclnnInplaceCopy"),
+        (lambda x: reverse(x).cpu(), "aclnnInplaceCopy"),
+        (lambda x: x.clone(), "aclnnInplaceCopy"),
+        (lambda x: x.half(), "aclnnInplaceCopy"),
+        (lambda x: reverse(torch.empty_like(x)).copy_(x.cpu()), "aclnnInplaceCopy"),
+        (lambda x: x + x, "aclnnAdd"),
+        (lambda x: x + 1, "aclnnAdds"),
+        (lambda x: x.abs(), "aclnnAbs"),
+        (lambda x: x.sum(0), "aclnnReduceSum"),
+        (lambda x: torch.cat([x, x]), "aclnnCat"),
+    ],
+)
+def test_a_kernel_takes_eight_dimensions_and_no_more(chip, function, kernel):
+    with npu_emu.use(chip):
+        assert torch.equal(function(cube(8)).cpu(), function(cube(8, "cpu")))
+        error = rf"(?s)call {kernel} failed.*161002.*ERR00100.*EZ1001.*tensor cannot be larger than 8 dimensions\."
+        for rank in (9, 10):
+            with pytest.raises(RuntimeError, match=error):
+                function(cube(rank))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x,
+        lambda x: x.contiguous(),
+        lambda x: x.reshape(32, 32) + 1,
+        lambda x: reverse(reverse(x)),
+        lambda x: x[None, 1].expand(1, *[2] * 9),
+        lambda x: reverse(x)[0, 1].contiguous(),
+        lambda x: x.cpu().to(x.device, torch.float16),
+        lambda x: torch.zeros(x.shape, device=x.device),
+        lambda x: torch.ones_like(x),
+        lambda x: torch.full(x.shape, 3, device=x.device),
+    ],
+)
+def test_views_creation_and_contiguous_transfers_take_any_rank(function):
+    with npu_emu.record() as findings:
+        assert torch.equal(function(cube(10)).cpu(), function(cube(10, "cpu")))
+    assert "error" not in kinds(findings)
+
+
+def test_a_kernel_with_no_known_limit_runs_unverified():
+    with npu_emu.use("ascend910b"), npu_emu.record() as findings:
+        result = torch.nn.functional.silu(cube(9)).cpu()
+    assert torch.equal(result, torch.nn.functional.silu(cube(9, "cpu")))
+    assert kinds(findings) == ["unverified"]
+
+
+def test_the_limit_comes_from_the_profile(tmp_path):
+    profile = tmp_path / "flat.yaml"
+    profile.write_text("extends: ascend910b\nmax_rank: 3\n")
+    with npu_emu.use(profile):
+        assert cube(3).abs().sum().item() == 28
+        with pytest.raises(RuntimeError, match="cannot be larger than 3 dimensions"):
+            cube(4).abs()
