@@ -5,10 +5,10 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from support import kinds, this_line
 from torch import bfloat16, complex64, complex128, float16, float32, float64, int32, int64, uint8, uint16, uint64
 
 import npu_emu
+from support import kinds, this_line
 
 LARGE_CHIPS = ["ascend910b", "ascend910_9391", "ascend950"]
 FP8 = torch.float8_e4m3fn
@@ -30,8 +30,9 @@ def assert_matches_cpu(function, dtype):
     torch.testing.assert_close(function(grid(dtype)), function(grid(dtype, "cpu")), check_device=False)
 
 
-@pytest.fixture(autouse=True)
-def on_910b():
+@pytest.fixture(autouse=True, scope="module")
+def fresh_chip():
+    """These tests change no state, so they share one start of the chip."""
     with npu_emu.use("ascend910b"):
         yield
 
@@ -88,33 +89,33 @@ def test_a_dtype_outside_the_list_is_refused(function, kernel, bad, name, good):
     assert_matches_cpu(function, good)
 
 
+REROUTED = [
+    (torch.sin, int64),
+    (torch.sqrt, int32),
+    (torch.sigmoid, int64),
+    (lambda x: x / 2, int64),
+    (lambda x: x / x, int32),
+    (lambda x: x.mean(dtype=float32), int64),
+    (lambda x: x.softmax(0, dtype=float32), int64),
+    (lambda x: x.sum(), torch.bool),
+    (lambda x: x.cumsum(0), torch.bool),
+    (lambda x: x * 0.5, torch.bool),
+    (lambda x: x + x.float(), torch.bool),
+    (lambda x: x.index_put_((picks(x)[0, :2],), x[:2].clone()), torch.bool),
+    (lambda x: torch.cat([x[:0], x[:0]]), complex128),
+    (lambda x: F.adaptive_max_pool3d(x.view(1, 2, 2, 4), 1), float64),
+    (lambda x: torch._foreach_mul([x, x.float()], 2), float64),
+    (lambda x: torch._foreach_mul([x[:, ::2]], 2), float64),
+    (lambda x: torch._foreach_sqrt([x]), int64),
+]
+
+
 @pytest.mark.parametrize("chip", LARGE_CHIPS)
-@pytest.mark.parametrize(
-    ("function", "dtype"),
-    [
-        (torch.sin, int64),
-        (torch.sqrt, int32),
-        (torch.sigmoid, int64),
-        (lambda x: x / 2, int64),
-        (lambda x: x / x, int32),
-        (lambda x: x.mean(dtype=float32), int64),
-        (lambda x: x.softmax(0, dtype=float32), int64),
-        (lambda x: x.sum(), torch.bool),
-        (lambda x: x.cumsum(0), torch.bool),
-        (lambda x: x * 0.5, torch.bool),
-        (lambda x: x + x.float(), torch.bool),
-        (lambda x: x.index_put_((picks(x)[0, :2],), x[:2].clone()), torch.bool),
-        (lambda x: torch.cat([x[:0], x[:0]]), complex128),
-        (lambda x: F.adaptive_max_pool3d(x.view(1, 2, 2, 4), 1), float64),
-        (lambda x: torch._foreach_mul([x, x.float()], 2), float64),
-        (lambda x: torch._foreach_mul([x[:, ::2]], 2), float64),
-        (lambda x: torch._foreach_sqrt([x]), int64),
-    ],
-)
-def test_what_is_promoted_or_rerouted_first_is_not_refused(chip, function, dtype):
+def test_what_is_promoted_or_rerouted_first_is_not_refused(chip):
     with npu_emu.use(chip), npu_emu.record() as findings:
-        assert_matches_cpu(function, dtype)
-    assert not {"error", "unverified"} & set(kinds(findings))
+        for function, dtype in REROUTED:
+            assert_matches_cpu(function, dtype)
+    assert [each for each in findings if each.kind in ("error", "unverified")] == []
 
 
 def test_the_error_names_the_operand_at_fault():

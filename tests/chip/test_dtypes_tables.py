@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from support import CHIPS, kinds
 
 import npu_emu
 from npu_emu.api import Check, Rule, hookimpl, read_table
@@ -10,6 +9,7 @@ from npu_emu.core import operators
 from npu_emu.soc import tables as files
 from npu_emu_plugins import dtypes as plugin
 from npu_emu_plugins.dtypes import tables
+from support import CHIPS, kinds
 
 FAMILIES = {"910B", "910_93", "950", "310B"}
 EVERYDAY = {torch.float32, torch.float16, torch.bfloat16}

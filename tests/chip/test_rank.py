@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from support import CHIPS, kinds
 
 import npu_emu
+from support import CHIPS, kinds
 
 
 def cube(rank, device="npu"):
@@ -15,7 +15,13 @@ def reverse(tensor):
     return tensor.permute(*reversed(range(tensor.dim())))
 
 
-@pytest.mark.parametrize("chip", CHIPS)
+@pytest.fixture(autouse=True, scope="module", params=CHIPS)
+def fresh_chip(request):
+    """These tests change no state, so they share each start of a chip."""
+    with npu_emu.use(request.param):
+        yield
+
+
 @pytest.mark.parametrize(
     ("function", "kernel"),
     [
@@ -32,13 +38,12 @@ def reverse(tensor):
         (lambda x: torch.cat([x, x]), "aclnnCat"),
     ],
 )
-def test_a_kernel_takes_eight_dimensions_and_no_more(chip, function, kernel):
-    with npu_emu.use(chip):
-        assert torch.equal(function(cube(8)).cpu(), function(cube(8, "cpu")))
-        error = rf"(?s)call {kernel} failed.*161002.*ERR00100.*EZ1001.*tensor cannot be larger than 8 dimensions\."
-        for rank in (9, 10):
-            with pytest.raises(RuntimeError, match=error):
-                function(cube(rank))
+def test_a_kernel_takes_eight_dimensions_and_no_more(function, kernel):
+    assert torch.equal(function(cube(8)).cpu(), function(cube(8, "cpu")))
+    error = rf"(?s)call {kernel} failed.*161002.*ERR00100.*EZ1001.*tensor cannot be larger than 8 dimensions\."
+    for rank in (9, 10):
+        with pytest.raises(RuntimeError, match=error):
+            function(cube(rank))
 
 
 @pytest.mark.parametrize(
@@ -63,7 +68,7 @@ def test_views_creation_and_contiguous_transfers_take_any_rank(function):
 
 
 def test_a_kernel_with_no_known_limit_runs_unverified():
-    with npu_emu.use("ascend910b"), npu_emu.record() as findings:
+    with npu_emu.record() as findings:
         result = torch.nn.functional.silu(cube(9)).cpu()
     assert torch.equal(result, torch.nn.functional.silu(cube(9, "cpu")))
     assert kinds(findings) == ["unverified"]
@@ -71,7 +76,7 @@ def test_a_kernel_with_no_known_limit_runs_unverified():
 
 def test_the_limit_comes_from_the_profile(tmp_path):
     profile = tmp_path / "flat.yaml"
-    profile.write_text("extends: ascend910b\nmax_rank: 3\n")
+    profile.write_text(f"extends: {npu_emu.current_soc().name}\nmax_rank: 3\n")
     with npu_emu.use(profile):
         assert cube(3).abs().sum().item() == 28
         with pytest.raises(RuntimeError, match="cannot be larger than 3 dimensions"):

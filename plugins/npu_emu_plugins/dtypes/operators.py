@@ -94,8 +94,10 @@ def _judge_dtype(profile: Profile, routes: Sequence[Route], argument: str, call:
         return
     if isinstance(call[argument], torch.dtype):
         verdicts.judge_dtype(call, profile, support, call[argument])
+    judged = set()  # one finding is enough for a list of like tensors
     for position, tensor in enumerate(on_device(call[argument])):
-        if not (support.promotes and _computes_in_another_dtype(route, call, tensor)):
+        if tensor.dtype not in judged and not (support.promotes and _computes_in_another_dtype(route, call, tensor)):
+            judged.add(tensor.dtype)
             verdicts.judge_dtype(call, profile, support, tensor.dtype, position)
 
 
