@@ -6,6 +6,8 @@ operator, so each composite that the chip treats as a whole is claimed by name.
 
 from __future__ import annotations
 
+from collections import deque
+
 import torch
 
 from npu_emu.core import dispatcher, operators
@@ -44,7 +46,9 @@ _LEFT_ALONE = {
 }
 
 _Claim = tuple[str, str]  # overload, dispatch key
-_claimed: dict[_Claim, tuple[str, str]] = {}
+_Claims = dict[_Claim, tuple[str, str]]  # to the CPU kernel's dispatch key and the way of running
+_claimed: _Claims = {}
+_recent: deque[tuple[object, _Claims]] = deque(maxlen=16)
 
 
 def _draws_from_default_generator(op: Operator) -> bool:
@@ -52,7 +56,7 @@ def _draws_from_default_generator(op: Operator) -> bool:
     return "generator" not in op.arguments and torch.Tag.nondeterministic_seeded in operators.tags(op.name)
 
 
-def _claims_for(op: Operator, where: str | None) -> dict[_Claim, tuple[str, str]]:
+def _claims_for(op: Operator, where: str | None) -> _Claims:
     keys = KEYS[op.layout]
     if op.layout != "dense":
         return {(op.name, keys.device): (keys.host, "host")}
@@ -64,13 +68,15 @@ def _claims_for(op: Operator, where: str | None) -> dict[_Claim, tuple[str, str]
         how = "direct"
     elif where == "device" and _draws_from_default_generator(op):
         how = "quiet"
+    elif where == "device" and op.composite and op.name.startswith("aten::_foreach_"):
+        how = "foreach"
     else:
         how = _OWN_KERNEL.get(op.name, "host")
     return {(op.name, keys.device): (keys.host, how)}
 
 
-def _wanted(session: Session) -> dict[_Claim, tuple[str, str]]:
-    wanted: dict[_Claim, tuple[str, str]] = {}
+def _wanted(session: Session) -> _Claims:
+    wanted: _Claims = {}
     for layout in KEYS:
         for name in _candidates(session, layout):
             op = operators.describe(name, layout)
@@ -86,8 +92,19 @@ def _candidates(session: Session, layout: Layout) -> list[str]:
     return [name for name in names if layout == "dense" or session.profile.table_row(name, layout)]
 
 
+def _remembered(session: Session) -> _Claims:
+    """Asking about every operator takes a tenth of a second, which a program that switches chips need pay only once."""
+    plugins = session.plugins.loaded
+    if any(plugin.origin == "npu_emu.use" for plugin in plugins):  # an object of the user's may change its mind
+        return _wanted(session)
+    question = session.profile, session.settings, plugins
+    if (wanted := next((answer for asked, answer in _recent if asked == question), None)) is None:
+        _recent.append((question, wanted := _wanted(session)))
+    return wanted
+
+
 def claim(session: Session) -> None:
-    wanted = _wanted(session)
+    wanted = _remembered(session)
     for name, key in _claimed.keys() - wanted.keys():
         library.call("unclaim", *operators.split(name), key)
         del _claimed[name, key]

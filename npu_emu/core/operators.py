@@ -28,6 +28,9 @@ IMPLICIT = "CompositeImplicitAutograd"
 EXPLICIT = "CompositeExplicitAutograd"
 STRUCTURED = "CompositeExplicitAutogradNonFunctional"
 
+# torch's derivative needs an operator that the chip lacks, so torch_npu registers its kernel above autograd.
+_DERIVATIVE_REPLACED = {"aten::_thnn_fused_gru_cell"}
+
 
 def has_kernel(name: str, key: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
@@ -75,7 +78,8 @@ def describe(name: str, layout: Layout = "dense") -> Operator:
 
 def is_differentiated_in_pieces(op: Operator) -> bool:
     """An implicit composite has no derivative of its own, so it must be split above autograd."""
-    return has_kernel(op.name, IMPLICIT) and not has_kernel(op.name, KEYS[op.layout].host)
+    implicit = has_kernel(op.name, IMPLICIT) and not has_kernel(op.name, KEYS[op.layout].host)
+    return implicit or op.name in _DERIVATIVE_REPLACED
 
 
 def has_host_kernel(op: Operator) -> bool:

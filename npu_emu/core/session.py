@@ -175,6 +175,7 @@ def call_when_started(callback: Callable[[], object]) -> None:
         if not _started:
             return _deferred.append(callback)
     callback()
+    return None
 
 
 def _after_fork() -> None:

@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 from npu_emu.api import Call, Check, ErrorCode, Mixing, Operator, Profile, Rule, error_suffix, hookimpl
 
+if TYPE_CHECKING:
+    import torch
+
+_WRAPPERS = "Ascend/pytorch: torchnpugen/utils.py"
+_KERNELS = "Ascend/op-plugin: op_plugin/utils/op_api_common.h"
 _ADVICE = "Move every tensor to one device first, with `.to(other.device)`."
 
 # The host needs a value, or a size that depends on values, before it can go on. A copy waits only across the bus.
@@ -13,30 +21,81 @@ _SYNCHRONIZING = {
     *("_local_scalar_dense", "copy_", "equal", "nonzero", "masked_select", "bincount"),
     *("_unique", "_unique2", "unique_dim", "unique_consecutive"),
 }
-_HOST_RESULTS = {"aten::_pack_padded_sequence": (1,)}
+_HOST_RESULTS = {"aten::_pack_padded_sequence": (1,), "aten::_nested_tensor_size": (0,)}
 
 
-def _refuse_mixed(mixing: Mixing, wrapper: bool, call: Call) -> None:
-    tensors = [(name, tensor) for name, tensor in call.tensors() if not mixing.allows(name, tensor)]
-    if not wrapper and any(tensor.device.type != "npu" for _, tensor in tensors):
-        return call.refuse(
+@dataclass(frozen=True)
+class _Mixing(Mixing):
+    """A tensor that the call writes to is not a scalar operand, even if it has no dimensions."""
+
+    written: frozenset[str] = frozenset()
+
+    def allows(self, argument: str, tensor: torch.Tensor) -> bool:
+        return argument not in self.written and super().allows(argument, tensor)
+
+
+def _not_on_npu() -> Exception:
+    return RuntimeError(
+        "Expected all tensors to be on the same device. Expected NPU tensor, "
+        "please check whether the input tensor device is correct." + error_suffix("OPS", ErrorCode.TYPE)
+    )
+
+
+def _judge_put_on_host(call: Call) -> None:
+    """A CPU tensor is left to torch's own kernel, which fetches a single value but no indices."""
+    if any(name == "indices" and not tensor.is_cpu for name, tensor in call.tensors()):
+        call.refuse(RuntimeError("indices should be either on cpu or on the same device as the indexed tensor (cpu)"))
+    if call["values"].dim():
+        call.refuse(
             RuntimeError(
-                "Expected all tensors to be on the same device. Expected NPU tensor, "
-                "please check whether the input tensor device is correct." + error_suffix("OPS", ErrorCode.TYPE)
+                "Expected all tensors to be on the same device, but found at least two devices, "
+                f"cpu and {call['values'].device}!"
             )
         )
-    devices = [tensor.device for _, tensor in tensors]
+
+
+def _judge_mixed(mixing: Mixing, wrapper: bool, call: Call) -> None:
+    if "index_put" in call.op.name and call["self"].is_cpu:
+        return _judge_put_on_host(call)
+    # Indices are fetched from wherever they are, another npu included.
+    fetched = {"indices"}.intersection(mixing.host_arguments)
+    tensors = [(name, each) for name, each in call.tensors() if name not in fetched and not mixing.allows(name, each)]
+    if not wrapper and any(tensor.device.type != "npu" for _, tensor in tensors):
+        return call.refuse(_not_on_npu())
+    # The wrapper looks at `out` arguments first.
+    outs = {argument.name for argument in call.op.schema.arguments if argument.is_out}
+    tensors.sort(key=lambda named: named[0] not in outs)
     for name, tensor in tensors:
-        if tensor.device != devices[0]:
+        if tensor.device != (common := tensors[0][1].device):
             base, _, overload = call.op.name.partition("::")[2].partition(".")
-            method = f"wrapper_NPU_{overload}_{base}"
             return call.refuse(
                 RuntimeError(
-                    f"Expected all tensors to be on the same device, but got {name} is on {tensor.device}, "
-                    f"different from other tensors on {devices[0]} (when checking argument in method {method})"
+                    f"Expected all tensors to be on the same device, but got {name} is on {tensor.device}, different "
+                    f"from other tensors on {common} (when checking argument in method wrapper_NPU_{overload}_{base})"
                 )
             )
     return None
+
+
+def _same_device(op: Operator, profile: Profile, row: Mapping[str, str]) -> Check:
+    wrapper = row.get("devices") == "wrapper"
+    moves = not profile.legacy_kernels and profile.cann_version.at_least("9.1.0")
+    listed = f"{row.get('host_args', '')},{row.get('moved_args', '') if moves else ''}"
+    mixing = _Mixing(
+        host_scalars=not wrapper,
+        host_arguments=frozenset(listed.split(",")) - {""},
+        written=frozenset(each.name for each in op.schema.arguments if each.alias_info and each.alias_info.is_write),
+    )
+    exceptions = ["0-dim CPU tensors"] * mixing.host_scalars
+    exceptions += [f"a CPU `{name}`" for name in sorted(mixing.host_arguments)]
+    return Check(
+        partial(_judge_mixed, mixing, wrapper),
+        "tensors share one device" + (f", except {' and '.join(exceptions)}" if exceptions else ""),
+        when_mixed=mixing,
+        source=_WRAPPERS if wrapper else _KERNELS,
+        confidence="source",
+        advice=_ADVICE,
+    )
 
 
 def _refuse_generator(call: Call) -> None:
@@ -46,24 +105,9 @@ def _refuse_generator(call: Call) -> None:
 @hookimpl
 def npu_op_constraints(op: Operator, profile: Profile) -> Rule:
     row = profile.table_row(op.name, op.layout) or {}
-    checker = row.get("devices") or "kernel"
     checks = {}
-    if checker != "nobody":
-        wrapper = checker == "wrapper"
-        mixing = Mixing(host_scalars=not wrapper, host_arguments=frozenset(row.get("host_args", "").split(",")) - {""})
-        exceptions = ["0-dim CPU tensors"] * mixing.host_scalars + [
-            f"a CPU `{name}`" for name in sorted(mixing.host_arguments)
-        ]
-        checks["same_device"] = Check(
-            partial(_refuse_mixed, mixing, wrapper),
-            "tensors share one device" + (f", except {' and '.join(exceptions)}" if exceptions else ""),
-            when_mixed=mixing,
-            source="Ascend/pytorch: torchnpugen/utils.py"
-            if wrapper
-            else "Ascend/op-plugin: op_plugin/utils/op_api_common.h",
-            confidence="source",
-            advice=_ADVICE,
-        )
+    if row.get("devices") != "nobody":
+        checks["same_device"] = _same_device(op, profile, row)
     if "generator" in op.arguments:
         checks["generator"] = Check(
             _refuse_generator,

@@ -31,11 +31,32 @@ Runner on_device(Entry& entry, bool quiet, Otherwise otherwise) {
   };
 }
 
+bool on_one_npu(c10::ArrayRef<IValue> arguments) {
+  std::optional<Device> first;
+  bool same = true;
+  for (const IValue& argument : arguments) {
+    each_tensor(argument, [&](const Tensor& tensor) {
+      if (!first) first = tensor.device();
+      same &= *first == tensor.device();
+    });
+  }
+  return same;
+}
+
 Runner runner_for(Entry& entry, const std::string& how) {
   const auto torchs_kernel = [&entry](Stack& stack) { entry.call_host(stack); };
   if (how == "host") return [&entry](Stack& stack) { run_on_host(entry, stack); };
   if (how == "direct") return on_device(entry, false, torchs_kernel);
-  if (how == "quiet") return on_device(entry, true, torchs_kernel);
+  if (how == "quiet") {
+    return on_device(entry, true, [&entry](Stack& stack) {
+      call_or_rescue(entry, torch::jit::last(stack, entry.arguments).vec(), stack);
+    });
+  }
+  if (how == "foreach") {  // lists that span devices go tensor by tensor, each call under its own rule
+    return [&entry](Stack& stack) {
+      on_one_npu(torch::jit::last(stack, entry.arguments)) ? run_on_host(entry, stack) : entry.call_host(stack);
+    };
+  }
   if (how == "empty") return on_device(entry, false, empty);
   if (how == "empty_strided") return on_device(entry, false, empty_strided);
   if (how == "record_stream") return on_device(entry, false, record_stream);

@@ -12,15 +12,23 @@ using torch::autograd::variable_list;
 
 thread_local int quiet_depth = 0;
 
-// A hook that does nothing: it is the one mark that a node can carry without the GIL.
+// A hook is the one mark that a node can carry without the GIL. It runs after the user's hooks on the tensor,
+// which are not ours to keep quiet.
 struct QuietMark final : torch::autograd::FunctionPreHook {
-  variable_list operator()(const variable_list& gradients) override { return gradients; }
+  std::atomic<bool> reached{false};
+
+  variable_list operator()(const variable_list& gradients) override {
+    reached = true;
+    return gradients;
+  }
   void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {}
 };
 
-bool marked(const Node& node) {
-  const auto& hooks = node.pre_hooks();
-  return std::any_of(hooks.begin(), hooks.end(), [](const auto& hook) { return dynamic_cast<QuietMark*>(hook.get()); });
+const QuietMark* mark_of(const Node& node) {
+  for (const auto& hook : node.pre_hooks()) {
+    if (const auto* found = dynamic_cast<QuietMark*>(hook.get())) return found;
+  }
+  return nullptr;
 }
 
 // Marks the nodes behind `last` that this thread numbered from `first` on.
@@ -30,7 +38,7 @@ void mark(Node* last, uint64_t first) {
   while (!pending.empty()) {
     Node* node = pending.pop_back_val();
     if (!node || node->sequence_nr() < first || node->sequence_nr() >= end || node->thread_id() != thread ||
-        marked(*node))
+        mark_of(*node))
       continue;
     node->add_pre_hook(std::make_unique<QuietMark>());
     for (const auto& edge : node->next_edges()) pending.push_back(edge.function.get());
@@ -44,7 +52,8 @@ NPU_EXPOSE(change_quiet, [](int64_t by) { quiet_depth += by; });
 bool is_quiet() {
   if (quiet_depth) return true;
   const auto node = torch::autograd::get_current_node();
-  return node && marked(*node);
+  const QuietMark* found = node ? mark_of(*node) : nullptr;
+  return found && found->reached;
 }
 
 void run_quietly(Stack& stack, size_t results, c10::function_ref<void()> pieces) {

@@ -198,14 +198,7 @@ Stack compute(Entry& entry, const Rule& rule, int64_t kernel, const Stack& argum
   if (kernel) {
     run_python_kernel(entry, kernel, stack);
   } else if (!rule.widened || !run_widened(entry, rule.widened, stack)) {
-    try {
-      entry.call_host(stack);
-    } catch (const c10::Error& error) {
-      // The CPU may lack a kernel or a dtype that the chip has.
-      kernel = ask("rescue", entry.id(), tuple_of(arguments), std::string(error.what_without_backtrace())).toInt();
-      if (!kernel) throw;
-      run_python_kernel(entry, kernel, stack = arguments);
-    }
+    call_or_rescue(entry, arguments, stack);
   }
   if (rule.has(Rule::ScanResults)) report_non_finite(entry, arguments, stack);
   return stack;

@@ -24,9 +24,9 @@ bool passes(const Entry& entry, const Rule& rule, c10::ArrayRef<IValue> argument
     if (allowed != -1 && arguments[i].isInt()) fine = allowed >> (arguments[i].toInt() & 63) & 1;
     each_tensor(arguments[i], [&](const Tensor& tensor) {
       if (!tensor.is_privateuseone()) {
-        fine &= !rule.has(Rule::SameDevice) ||
-                (tensor.is_cpu() &&
-                 ((tensor.dim() == 0 ? rule.host_scalars | rule.host_tensors : rule.host_tensors) >> (i & 63) & 1));
+        const bool scalar = tensor.dim() == 0 && !entry.written[i];
+        const int64_t may_be_on_host = rule.host_tensors | (scalar ? rule.host_scalars : 0);
+        fine &= !rule.has(Rule::SameDevice) || (tensor.is_cpu() && (may_be_on_host >> (i & 63) & 1));
         return;
       }
       const DeviceIndex index = tensor.device().index();
@@ -59,6 +59,7 @@ NPU_EXPOSE(forget_rules, [] {
   for (auto& [key, entry] : entries) entry.cached = nullptr;
 });
 NPU_EXPOSE(as_number, [](IValue value) { return value; });  // a dtype arrives as its ScalarType
+NPU_EXPOSE(dtype_name, [](IValue dtype) { return std::string(c10::toString(dtype.toScalarType())); });
 
 }  // namespace
 
@@ -104,11 +105,33 @@ Entry& entry_for(const c10::OperatorHandle& op, DispatchKey host_key) {
 
 int64_t admit_call(Entry& entry, const Rule& rule, c10::ArrayRef<IValue> arguments) {
   if (C10_LIKELY(passes(entry, rule, arguments)) || is_quiet()) return rule.kernel;
-  return ask("inspect", entry.id(), tuple_of(arguments.vec())).toInt();
+  return ask("inspect", entry.id(), for_python(arguments)).toInt();
+}
+
+IValue for_python(c10::ArrayRef<IValue> arguments) {
+  c10::impl::GenericList list(c10::AnyType::get());
+  list.reserve(arguments.size());
+  for (const IValue& argument : arguments) list.push_back(argument);
+  return list;
+}
+
+void call_or_rescue(const Entry& entry, c10::ArrayRef<IValue> arguments, Stack& stack) {
+  const size_t below = stack.size() - arguments.size();
+  try {
+    entry.call_host(stack);
+  } catch (const c10::Error& error) {
+    const std::string message = error.what_without_backtrace();
+    const int64_t kernel = ask("rescue", entry.id(), for_python(arguments), message).toInt();
+    if (!kernel) throw;
+    stack.resize(below);
+    stack.insert(stack.end(), arguments.begin(), arguments.end());
+    run_python_kernel(entry, kernel, stack);
+  }
 }
 
 void run_python_kernel(const Entry& entry, int64_t kernel, Stack& stack) {
-  const auto results = ask("compute", entry.id(), kernel, tuple_of(torch::jit::pop(stack, entry.arguments))).toTuple();
+  const auto results =
+      ask("compute", entry.id(), kernel, for_python(torch::jit::pop(stack, entry.arguments))).toTuple();
   const auto& returns = entry.op.schema().returns();
   TORCH_CHECK(results->size() == returns.size(), "The kernel of ", entry.name, " gave ", results->size(),
               " results, not ", returns.size());

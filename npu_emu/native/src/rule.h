@@ -39,6 +39,14 @@ Entry& entry_for(const c10::OperatorHandle& op, DispatchKey host_key);
 // Applies the rule to a call, asking Python where it must. Returns the Python kernel to run, or 0.
 int64_t admit_call(Entry& entry, const Rule& rule, c10::ArrayRef<IValue> arguments);
 
+// Arguments on their way to Python. As a tuple they would have their types worked out, which is slow,
+// and fails for an undefined or a nested tensor.
+IValue for_python(c10::ArrayRef<IValue> arguments);
+
+// Runs torch's kernel on the top of the stack, a copy of `arguments`. The CPU may lack a kernel or a dtype that the
+// chip has, so after an error Python may offer another kernel.
+void call_or_rescue(const Entry& entry, c10::ArrayRef<IValue> arguments, Stack& stack);
+
 // Runs a Python kernel on the arguments at the top of the stack.
 void run_python_kernel(const Entry& entry, int64_t kernel, Stack& stack);
 
