@@ -1,5 +1,8 @@
-"""Kernels for aten operators that the chip runs but that torch cannot run on the CPU, or not on a loan."""
+"""Kernels for aten operators that the chip runs but that torch cannot run on the CPU, or not on a loan.
 
-from npu_emu.ops.aten import storage
+A name such as `aten::max@sparse_coo` is for that layout, and serves where torch has no CPU kernel at all.
+"""
 
-__all__ = ["storage"]
+from npu_emu.ops.aten import batch_norm, convolution, elementwise, matmul, recurrent, scaled_matmul, sparse, storage
+
+__all__ = ["batch_norm", "convolution", "elementwise", "matmul", "recurrent", "scaled_matmul", "sparse", "storage"]

@@ -8,7 +8,7 @@ from torch import Tensor
 from npu_emu.ops.registry import kernel
 
 
-@kernel("aten::_copy_from")
+@kernel("aten::_copy_from", "aten::_copy_from@quantized")
 def _copy_from(source: Tensor, target: Tensor, non_blocking: bool) -> Tensor:
     return target.copy_(source)
 

@@ -1,0 +1,131 @@
+"""Products of float8 matrices, scaled by tensor, by row and column, or by block."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from npu_emu import findings
+from npu_emu.ops.registry import kernel
+
+_MX_BLOCK = 32  # elements that share one float8_e8m0fnu scale
+_FLOAT_BLOCK = 128
+
+
+def _spread(op: str, scale: Tensor, dim: int, size: int, block: int) -> Tensor:
+    """Repeats one scale for each block, unless there is one for all or one for each already."""
+    if scale.shape[dim] in (1, size):
+        return scale
+    if scale.shape[dim] * block < size or scale.shape[dim] > -(-size // block) + (block == _MX_BLOCK):
+        raise findings.gap(op, f"{scale.shape[dim]} scales for {size} elements is not a layout that is emulated.")
+    return scale.repeat_interleave(block, dim).narrow(dim, 0, size)
+
+
+def _dequantise(op: str, matrix: Tensor, scale: Tensor, *, right: bool) -> Tensor:
+    """Scales of the right factor are laid out as the transpose of the left's."""
+    block = _MX_BLOCK if scale.dtype == torch.float8_e8m0fnu else _FLOAT_BLOCK
+    matrix, scale = matrix.float(), scale.float()
+    if right:
+        matrix, scale = matrix.T, scale.transpose(0, 1) if scale.dim() > 1 else scale
+    scale = scale.flatten(1) if scale.dim() > 1 else scale.reshape(-1, 1)  # MX scales come in pairs: [M, K / 64, 2]
+    for dim in (0, 1):
+        scale = _spread(op, scale, dim, matrix.shape[dim], block)
+    return (matrix * scale).T if right else matrix * scale
+
+
+def _product(op: str, left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor) -> Tensor:
+    if left.dim() != 2 or right.dim() != 2 or left.shape[1] != right.shape[0]:
+        raise RuntimeError(f"mat_a and mat_b shapes cannot be multiplied ({list(left.shape)} and {list(right.shape)})")
+    return _dequantise(op, left, left_scale, right=False) @ _dequantise(op, right, right_scale, right=True)
+
+
+def _single(op: str, scales: list[Tensor], swizzles: list[int], contraction_dim: list[int]) -> Tensor:
+    if len(scales) != 1 or any(swizzles) or list(contraction_dim) not in ([], [1, 0], [-1, -2]):
+        raise findings.gap(op, "Two levels of scales, swizzled scales and `contraction_dim` are not emulated.")
+    return scales[0]
+
+
+@kernel("aten::_scaled_mm")
+def _scaled_mm(
+    left: Tensor,
+    right: Tensor,
+    left_scale: Tensor,
+    right_scale: Tensor,
+    bias: Tensor | None,
+    scale_result: Tensor | None,
+    out_dtype: torch.dtype | None,
+    use_fast_accum: bool,
+) -> Tensor:
+    op = "aten::_scaled_mm"
+    if out_dtype is None or scale_result is not None:
+        raise findings.gap(op, "A quantised result is not emulated: give an `out_dtype` and no `scale_result`.")
+    result = _product(op, left, right, left_scale, right_scale)
+    return (result if bias is None else result + bias.float().flatten()).to(out_dtype)
+
+
+@kernel("aten::_scaled_grouped_mm")
+def _scaled_grouped_mm(
+    left: Tensor,
+    right: Tensor,
+    left_scale: Tensor,
+    right_scale: Tensor,
+    offs: Tensor | None,
+    bias: Tensor | None,
+    scale_result: Tensor | None,
+    out_dtype: torch.dtype | None,
+    use_fast_accum: bool,
+) -> Tensor:
+    """Each run of rows, which `offs` ends, meets its own matrix."""
+    op = "aten::_scaled_grouped_mm"
+    if (left.dim(), right.dim()) != (2, 3) or offs is None or bias is not None or scale_result is not None:
+        raise findings.gap(op, "Only a 2D mat_a split by `offs`, times a 3D mat_b, with no bias, is emulated.")
+    if right_scale.dim() == 3:  # the MX scales of a single group
+        right_scale = right_scale.unsqueeze(0)
+    result = torch.zeros(left.shape[0], right.shape[2], dtype=out_dtype or torch.bfloat16, device=left.device)
+    ends = offs.tolist()
+    for start, end, matrix, scale in zip([0, *ends[:-1]], ends, right, right_scale, strict=True):
+        if end > start:
+            result[start:end] = _product(op, left[start:end], matrix, left_scale[start:end], scale)
+    return result
+
+
+@kernel("aten::_scaled_mm_v2")
+def _scaled_mm_v2(
+    left: Tensor,
+    right: Tensor,
+    left_scales: list[Tensor],
+    left_recipes: list[int],
+    left_swizzles: list[int],
+    right_scales: list[Tensor],
+    right_recipes: list[int],
+    right_swizzles: list[int],
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+    contraction_dim: list[int],
+    use_fast_accum: bool,
+) -> Tensor:
+    """The recipes add nothing: the chip tells them from the shapes of the scales."""
+    left_scale = _single("aten::_scaled_mm_v2", left_scales, left_swizzles, contraction_dim)
+    right_scale = _single("aten::_scaled_mm_v2", right_scales, right_swizzles, contraction_dim)
+    return _scaled_mm(left, right, left_scale, right_scale, bias, None, out_dtype, use_fast_accum)
+
+
+@kernel("aten::_scaled_grouped_mm_v2")
+def _scaled_grouped_mm_v2(
+    left: Tensor,
+    right: Tensor,
+    left_scales: list[Tensor],
+    left_recipes: list[int],
+    left_swizzles: list[int],
+    right_scales: list[Tensor],
+    right_recipes: list[int],
+    right_swizzles: list[int],
+    offs: Tensor | None,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+    contraction_dim: list[int],
+    use_fast_accum: bool,
+) -> Tensor:
+    left_scale = _single("aten::_scaled_grouped_mm_v2", left_scales, left_swizzles, contraction_dim)
+    right_scale = _single("aten::_scaled_grouped_mm_v2", right_scales, right_swizzles, contraction_dim)
+    return _scaled_grouped_mm(left, right, left_scale, right_scale, offs, bias, None, out_dtype, use_fast_accum)
