@@ -1,1 +1,34 @@
-"""Tools for testing code that runs on an NPU."""
+"""Property testing across chips: hypothesis strategies, and a differential check against the CPU.
+
+Nothing is imported until a name is used, since `torch_npu.testing` lives here too and does not need hypothesis.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from npu_emu.testing._differential import check
+    from npu_emu.testing._outcome import Disagreement, Outcome
+    from npu_emu.testing._strategies import dtypes, edge_values, shapes, socs, strides, tensors
+
+__all__ = ["Disagreement", "Outcome", "check", "dtypes", "edge_values", "shapes", "socs", "strides", "tensors"]
+
+_HOMES = {"check": "_differential", "Disagreement": "_outcome", "Outcome": "_outcome"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        return getattr(import_module(f"{__name__}.{_HOMES.get(name, '_strategies')}"), name)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "hypothesis":
+            raise
+        message = f"{__name__}.{name} needs hypothesis. Install the `testing` extra: pip install 'npu-emu[testing]'"
+        raise ModuleNotFoundError(message, name=error.name) from None
+
+
+def __dir__() -> list[str]:
+    return __all__

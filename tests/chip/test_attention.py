@@ -195,3 +195,8 @@ def test_undocumented_shapes_run_and_are_unverified():
         output = sdpa(*on_npu([query, key[:1], value[:1]]))
     torch.testing.assert_close(output.cpu(), sdpa(query, key[:1], value[:1]))
     assert kinds(found) == ["unverified"]
+
+
+def test_float64_is_refused_by_the_math_paths_matmul():
+    with npu_emu.use("910b"), pytest.raises(RuntimeError, match="(?s)aclnnMatmul failed.*DT_DOUBLE"):
+        sdpa(*on_npu(inputs(dtype=torch.float64)))

@@ -161,6 +161,15 @@ def _report(compatible: bool, call: Call) -> None:
         call.note("unverified", f"The fused attention kernel may refuse these shapes: {shapes}.")
 
 
+def _try_matmul(call: Call) -> None:
+    """No check sees the pieces of the math path, so one of its products is tried here, where the checks do."""
+    sample = call["query"].new_zeros(1, 1)
+    try:
+        torch.matmul(sample, sample)
+    except RuntimeError as error:
+        call.refuse(error)
+
+
 def placement(op: Operator) -> Rule | None:
     """torch's fused CPU kernel stands in for the chip's, so it must not wait for the stream as a fallback does."""
     if op.name in (_FLASH, f"{_FLASH}_backward"):
@@ -183,5 +192,13 @@ def checks(op: Operator, settings: Settings) -> dict[str, Check]:
             source=_SOURCE,
             confidence="source",
             advice="Pass [batch, heads, length, size] tensors of one dtype, and either a bool mask or `is_causal`.",
-        )
+        ),
+        "math_dtype": Check(
+            _try_matmul,
+            "any dtype but float32, float16 and bfloat16 takes the math path, so `matmul` must take it",
+            when_outside={"query": _FUSED_DTYPES},
+            source=_SOURCE,
+            confidence="source",
+            advice="Use float32, float16 or bfloat16.",
+        ),
     }

@@ -1,0 +1,98 @@
+"""One call of a function on the CPU and on the chip, and the comparison of the two."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from npu_emu import findings
+from npu_emu.errors import NotEmulatedError
+from npu_emu.testing._outcome import Outcome, Verdict, describe
+
+Observed = dict[str, Any]
+"""What a call returned and what it left in its arguments, on the CPU, by the names that a report gives them."""
+
+
+def _on_host(value: Any) -> Any:
+    return value.detach().cpu() if isinstance(value, torch.Tensor) else value
+
+
+def _placed(value: Any, device: str) -> tuple[Any, torch.Tensor | None]:
+    """A copy on the device, and for a dense tensor all of its storage. `.to` would close the gaps in its strides."""
+    if isinstance(value, torch.nn.Module):
+        return copy.deepcopy(value).to(device), None
+    if not isinstance(value, torch.Tensor):
+        return value, None
+    plain = value.detach().resolve_conj().resolve_neg()
+    if value.layout != torch.strided or value.is_quantized:
+        return plain.to(device, copy=True).requires_grad_(value.requires_grad), None
+    storage = plain.new_empty(0).set_(plain.untyped_storage()).to(device, copy=True)
+    view = storage.as_strided(plain.shape, plain.stride(), plain.storage_offset())
+    return view.detach().requires_grad_(value.requires_grad), storage
+
+
+@dataclass(frozen=True)
+class Trial:
+    function: Callable[..., Any]
+    rtol: float | None
+    atol: float | None
+
+    def observe(self, inputs: tuple[Any, ...], device: str) -> Observed:
+        leaves, structure = pytree.tree_flatten_with_path(inputs)
+        placed = [_placed(leaf, device) for _, leaf in leaves]
+        result = self.function(*pytree.tree_unflatten([value for value, _ in placed], structure))
+        observed = {f"result{pytree.keystr(path)}": leaf for path, leaf in pytree.tree_leaves_with_path(result)}
+        for (path, _), (_, storage) in zip(leaves, placed, strict=True):
+            if storage is not None:
+                observed[f"storage of arguments{pytree.keystr(path)} afterwards"] = storage
+        return {name: _on_host(value) for name, value in observed.items()}
+
+    def on_chip(self, soc: str, inputs: tuple[Any, ...], expected: Observed) -> Outcome:
+        verdict: Verdict
+        with findings.record() as found:
+            try:
+                observed = self.observe(inputs, "npu")
+            except Exception as error:
+                # The last line of torch_npu's errors holds the time, which would tell equal failures apart.
+                lines = (line for line in str(error).splitlines() if not line.startswith("[ERROR] "))
+                detail = f"{type(error).__name__}: " + "\n".join(lines)
+                refused = any(each.kind == "error" and each.message in detail for each in found)
+                verdict = "gap" if isinstance(error, NotEmulatedError) else "refused" if refused else "crashed"
+                return Outcome(soc=soc, inputs=inputs, verdict=verdict, detail=detail, findings=found)
+        detail = self._difference(observed, expected)
+        explained = any(each.kind == "numerics" for each in found)
+        verdict = "agrees" if not detail else "numerics" if explained else "differs"
+        return Outcome(soc=soc, inputs=inputs, verdict=verdict, detail=detail, findings=found)
+
+    def _difference(self, observed: Observed, expected: Observed) -> str:
+        if observed.keys() != expected.keys():
+            return f"cpu: {', '.join(expected)}\nnpu: {', '.join(observed)}"
+        for name, wanted in expected.items():
+            if why := self._mismatch(observed[name], wanted):
+                return f"{name}: {why}\n  cpu: {describe(wanted)}\n  npu: {describe(observed[name])}"
+        return ""
+
+    def _mismatch(self, got: Any, wanted: Any) -> str | None:
+        if not isinstance(wanted, torch.Tensor | float | complex):
+            return None if type(got) is type(wanted) and _equal(got, wanted) else "not equal"
+        if type(got) is not type(wanted):
+            return "of another type"
+        # A Python number has lost its dtype, and most likely came from float32.
+        got, wanted = (torch.as_tensor(each, device="cpu") for each in (got, wanted))
+        inexact = wanted.is_floating_point() or wanted.is_complex()
+        rtol, atol = (self.rtol, self.atol) if inexact else (0, 0)
+        try:
+            torch.testing.assert_close(got, wanted, rtol=rtol, atol=atol, equal_nan=True)
+        except AssertionError as error:
+            return " ".join(str(error).split())
+        return None
+
+
+def _equal(got: Any, wanted: Any) -> bool:
+    same = got == wanted
+    return bool(same.all() if hasattr(same, "all") else same)  # a NumPy array answers element by element

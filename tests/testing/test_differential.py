@@ -1,0 +1,114 @@
+"""npu_emu.testing.check finds disagreements, tells their kinds apart and shrinks them."""
+
+import pickle
+
+import pytest
+import torch
+from hypothesis import strategies as st
+
+import npu_emu
+from npu_emu import testing
+from support import CHIPS
+
+FLOATS = testing.tensors(torch.float32, edges=False)
+
+
+def failure(function, *arguments, socs="910b", **options):
+    with pytest.raises(testing.Disagreement) as caught:
+        testing.check(function, *arguments, socs=socs, **options)
+    return caught.value
+
+
+def test_agreement_is_counted_on_every_chip():
+    before = npu_emu.current_soc()
+    counts = testing.check(lambda x, k: {"a": [x * k, x.shape], "b": x.sum().item()}, FLOATS, 2, examples=10)
+    assert counts == {chip: {"agrees": 10} for chip in CHIPS}
+    assert npu_emu.current_soc() is before
+
+
+def test_a_difference_is_shrunk():
+    def planted(x):
+        return x + (x.device.type == "npu" and x.numel() > 2 and bool(x.max() > 4))
+
+    outcome = failure(planted, testing.tensors(torch.int64, edges=False)).outcomes["910b"]
+    assert outcome.verdict == "differs"
+    assert sorted(outcome.inputs[0].tolist()) == [0, 0, 5]
+    assert "cpu: torch.tensor([" in str(outcome)
+
+
+def test_a_refusal_is_reported_once_for_the_chips_that_share_it():
+    def dilated(x, dilation):
+        return torch.nn.functional.max_pool2d(x, 2, dilation=dilation)
+
+    arguments = testing.tensors(torch.float32, (1, 4, 4), edges=False), st.integers(1, 3)
+    error = failure(dilated, *arguments, socs=["910b", "9391", "950"])
+    assert {soc: (each.verdict, each.inputs[1]) for soc, each in error.outcomes.items()} == dict.fromkeys(
+        ["910b", "9391"], ("refused", 2)
+    )
+    report = str(pickle.loads(pickle.dumps(error)))
+    assert report.startswith("dilated disagrees with the CPU on 2 of 3 chips.\n\n910b, 9391: the chip refuses")
+    assert all(text in report for text in ("dilation only support 1", f"{__file__}:", "advice: ", "found on 950."))
+    assert testing.check(dilated, *arguments, socs="910b", allow="refused", examples=20)["910b"].keys() == {
+        "agrees",
+        "refused",
+    }
+
+
+def test_a_difference_with_a_numerics_finding_is_told_apart():
+    assert failure(torch.Tensor.double, FLOATS).outcomes["910b"].verdict == "numerics"
+    assert testing.check(torch.Tensor.double, FLOATS, socs="910b", allow=["numerics"], examples=5)["910b"] == {
+        "numerics": 5
+    }
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(KeyError("k"), "crashed"), (npu_emu.NotEmulatedError("x"), "gap")])
+def test_other_errors_are_no_refusals(error, verdict):
+    def function(x):
+        if x.is_npu:
+            with pytest.raises(RuntimeError):
+                x.to(memory_format=torch.channels_last)  # a refusal that was handled explains nothing
+            raise error
+
+    assert failure(function, torch.ones(2, 2, 2, 2), allow="refused").outcomes["910b"].verdict == verdict
+
+
+def test_writes_to_arguments_are_compared_and_do_not_reach_the_originals():
+    x = torch.zeros(2)
+    assert "arguments[0] afterwards" in str(failure(lambda x: x.add_(1 + x.is_npu) is None, x))
+    assert x.tolist() == [0, 0]
+
+
+def test_strides_modules_and_gradients_reach_the_device():
+    def function(layer, x):
+        return x.stride(), x.storage_offset(), torch.autograd.grad(layer(x).sum(), x)
+
+    inputs = testing.tensors(torch.float32, (2, 3), edges=False).map(torch.Tensor.requires_grad_)
+    assert testing.check(function, torch.nn.Linear(3, 2), inputs, socs="950", examples=20) == {"950": {"agrees": 20}}
+
+
+def test_tolerances_apply_to_floats_only():
+    def off_by_one(x):
+        return x + x.is_npu
+
+    assert testing.check(off_by_one, torch.ones(1), socs="910b", rtol=0, atol=1) == {"910b": {"agrees": 1}}
+    assert failure(off_by_one, torch.ones(1, dtype=torch.int64), rtol=0, atol=1).outcomes["910b"].verdict == "differs"
+
+
+def test_a_function_that_never_works_does_not_pass():
+    with pytest.raises(ValueError, match="nothing was compared") as caught:
+        testing.check(lambda x: x.no_such_method(), FLOATS, socs="910b", examples=3)
+    assert isinstance(caught.value.__cause__, AttributeError)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"allow": "differs"}, "allow takes"),
+        ({"rtol": 1}, "both"),
+        ({"socs": []}, "one chip"),
+        ({"socs": "91b"}, "91b"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(ValueError, match=message):
+        testing.check(torch.neg, FLOATS, **options)
