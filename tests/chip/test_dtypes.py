@@ -75,7 +75,7 @@ def test_the_advice_for_complex_indexing_works():
         (lambda x: x.mm(x), "aclnnMm", int64, "DT_INT64", float16),
         (lambda x: x[None].bmm(x[None]), "aclnnBatchMatMul", complex64, "DT_COMPLEX64", float32),
         (lambda x: F.linear(x, x, x[0]), "aclnnAddmm", float64, "DT_DOUBLE", float32),
-        (lambda x: F.conv1d(x[None], x[..., None], x[0]), "aclnnConvolution", float64, "DT_DOUBLE", float32),
+        (lambda x: F.conv1d(x[None], x[..., None]), "aclnnConvolution", float64, "DT_DOUBLE", float32),
         (lambda x: x.norm(), "aclnnLinalgVectorNorm", float64, "DT_DOUBLE", float32),
         (lambda x: x.max(0), "aclnnMaxDim", int32, "DT_INT32", int64),
         (lambda x: x.exp(), "aclnnExp", int32, "DT_INT32", int64),
@@ -107,6 +107,7 @@ REROUTED = [
     (lambda x: torch._foreach_mul([x, x.float()], 2), float64),
     (lambda x: torch._foreach_mul([x[:, ::2]], 2), float64),
     (lambda x: torch._foreach_sqrt([x]), int64),
+    (lambda x: torch.ones_like(x, device="cpu"), complex64),
 ]
 
 

@@ -75,6 +75,8 @@ _CONDITIONS: dict[str, Callable[[Call], bool]] = {
 
 def _route_taken(routes: Sequence[Route], call: Call) -> Route | None:
     """The route of a call, or nothing if op-plugin sends it to no kernel that the tables know."""
+    if getattr(call.arguments.get("device"), "type", "npu") != "npu":  # as in `ones_like(x, device="cpu")`
+        return None
     route = next((route for route in routes if _CONDITIONS[route.when](call)), None)
     if route and any(tensor.dtype in route.bypass for name in route.parameters for tensor in on_device(call[name])):
         return None
