@@ -14,6 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
     from importlib.metadata import Distribution, DistributionFinder
+    from typing import Any
 
 _SHIM = os.path.join(os.path.dirname(__file__), "_shim")
 
@@ -32,7 +33,7 @@ class _Finder:
                     text = f"Metadata-Version: 2.1\nName: torch_npu\nVersion: {face_version()}\n"
                     return text if filename == "METADATA" else None
 
-                def locate_file(self, path: str | os.PathLike[str]) -> metadata.SimplePath:
+                def locate_file(self, path: str | os.PathLike[str]) -> Any:
                     return metadata.distribution("npu-emu").locate_file(os.path.join(_SHIM, path))
 
             yield Face()

@@ -64,7 +64,7 @@ def _check_autograd_is_unused() -> None:
 
     from npu_emu.native import library
 
-    if torch._C._autograd._get_sequence_nr() == 0:  # type: ignore[attr-defined]
+    if torch._C._autograd._get_sequence_nr() == 0:
         return
     library.call("count_was_read")
     with torch.inference_mode(False), torch.enable_grad():

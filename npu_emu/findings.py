@@ -107,6 +107,12 @@ def report(
         listener(finding)
 
 
+def refusal(op: str, error: Exception, source: str, advice: str | None = None) -> Exception:
+    """Report that the chip refuses something, and return the error to raise."""
+    report("error", op, str(error), source=source, advice=advice)
+    return error
+
+
 def gap(op: str, message: str) -> NotEmulatedError:
     """Report something that the emulator lacks, and return the error to raise."""
     report("gap", op, message)

@@ -112,7 +112,8 @@ class Plugins:
                     continue
                 if caller.name not in _HOOKS and not impl.optionalhook:
                     raise PluginError(
-                        f"Plugin {name!r} implements {caller.name!r}, which is no hook.{did_you_mean(caller.name, _HOOKS)}"
+                        f"Plugin {name!r} implements {caller.name!r}, which is no hook."
+                        f"{did_you_mean(caller.name, _HOOKS)}"
                     )
                 impl.function = _accountable(impl.function, name, caller.name)  # type: ignore[misc]
         self.loaded.append(PluginInfo(name, origin, tuple(caller.name for caller in callers)))

@@ -21,7 +21,7 @@ from npu_emu.soc.profile import Profile
 
 
 class Session:
-    """One chip's turn at driving the device. All that depends on the chip hangs here, so a switch leaves nothing stale."""
+    """One chip's turn at driving the device. All that depends on the chip hangs here, so a switch drops it."""
 
     def __init__(self, profile: Profile, extra_plugins: tuple[object, ...] = ()) -> None:
         self.profile = profile
@@ -157,8 +157,7 @@ def start() -> None:
                 "Cannot re-initialize NPU in forked subprocess. To use NPU with "
                 "multiprocessing, you must use the 'spawn' start method"
             )
-            findings.report("error", "torch.npu.init", message, source="Ascend/pytorch: torch_npu/npu/__init__.py")
-            raise RuntimeError(message)
+            raise findings.refusal("torch.npu.init", RuntimeError(message), "Ascend/pytorch: torch_npu/npu/__init__.py")
         _starting = True
         try:
             current()._take_over()
@@ -173,7 +172,8 @@ def start() -> None:
 def call_when_started(callback: Callable[[], object]) -> None:
     with _lock:
         if not _started:
-            return _deferred.append(callback)
+            _deferred.append(callback)
+            return
     callback()
     return None
 

@@ -46,8 +46,8 @@ def compiler() -> list[str]:
             return command
     problem = f"CXX names {chosen[0]!r}, which was not found" if chosen else "none was found"
     raise BuildError(
-        f"npu-emu needs a C++20 compiler to build its native layer, and {problem}. Install g++ 10 or later, for example "
-        "with `apt-get install g++`, `dnf install gcc-c++` or `conda install cxx-compiler`, or point CXX at one."
+        f"npu-emu needs a C++20 compiler to build its native layer, and {problem}. Install g++ 11 or later, "
+        "such as with `apt-get install g++`, `dnf install gcc-c++` or `conda install cxx-compiler`, or point CXX at one."
     )
 
 
@@ -84,7 +84,8 @@ def _run(command: list[str], source: str | None = None) -> None:
     if done.returncode:
         output = "\n".join(done.stderr.splitlines()[:60])
         raise BuildError(
-            f"npu-emu could not build its native layer, which needs a C++20 compiler.\n$ {shlex.join(command)}\n{output}"
+            f"npu-emu could not build its native layer, which needs a C++20 compiler.\n"
+            f"$ {shlex.join(command)}\n{output}"
         )
 
 

@@ -49,7 +49,7 @@ def _control() -> Callable[..., Any]:
     doors.define("callback(str name, Any arguments) -> Any")
     doors.impl("callback", "CPU", lambda name, arguments: _handlers[name](*arguments))
     native.npu_emu_connect()
-    return torch._C._dispatch_find_schema_or_throw("npu_emu::control", "").redispatch_boxed  # type: ignore[attr-defined]
+    return torch._C._dispatch_find_schema_or_throw("npu_emu::control", "").redispatch_boxed
 
 
 def call(name: str, *arguments: Any) -> Any:

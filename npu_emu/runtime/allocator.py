@@ -175,8 +175,7 @@ def _out_of_memory(device: int, size: int) -> None:
 def _unallocated(needed: int, held: int) -> None:
     problem = "its data is not allocated yet" if held == 0 else f"its storage holds only {held} of {needed} bytes"
     message = f"The tensor has a non-zero number of elements, but {problem}.{error_suffix('OPS', ErrorCode.VALUE)}"
-    findings.report("error", "storage", message, source="Ascend/op-plugin: op_plugin/utils/op_api_common.h")
-    raise RuntimeError(message)
+    raise findings.refusal("storage", RuntimeError(message), "Ascend/op-plugin: op_plugin/utils/op_api_common.h")
 
 
 def _host_available() -> int | None:
@@ -194,7 +193,8 @@ def _host_exhausted(size: int) -> None:
     raise findings.gap(
         "allocate",
         f"The host is out of memory, not the emulated chip: the chip has room for {format_size(size)}, but the values "
-        f"must be kept on this computer{has}. Only tensors that are never written, as from torch.empty, cost it nothing.",
+        f"must be kept on this computer{has}. "
+        "Only tensors that are never written, as from torch.empty, cost it nothing.",
     )
 
 

@@ -17,12 +17,12 @@ _WATCHED: tuple[EventKind, ...] = (
     *("record_event", "wait_event", "synchronize_event", "synchronize_stream", "synchronize_device"),
     *("seed_generator", "seek_generator"),
 )
+_INNER = "EE9999: Inner Error!\n"
 _SOURCE = "Ascend/pytorch: torch_npu/csrc/core/npu/NPUGraph.cpp; vllm-project/vllm-ascend issues 3963 and 13792"
 
 
 def refusal(error: Exception, advice: str | None = None) -> Exception:
-    findings.report("error", "torch.npu.NPUGraph", str(error), source=_SOURCE, advice=advice)
-    return error
+    return findings.refusal("torch.npu.NPUGraph", error, _SOURCE, advice)
 
 
 @dataclass
@@ -65,9 +65,7 @@ def _watch(event: RuntimeEvent) -> None:
             capture.events[event.event] = capture.seen[stream] | Counter({stream: capture.steps(stream)})
     elif event.kind == "synchronize_event":
         if any(event.event in each.events for each in _captures):
-            raise refusal(
-                acl_error("aclrtSynchronizeEvent(event)", 107028, "EE9999: Inner Error!\nreason=event is captured")
-            )
+            raise refusal(acl_error("aclrtSynchronizeEvent(event)", 107028, f"{_INNER}reason=event is captured"))
     elif _capture_of(stream):
         raise _forbidden(event)
 
@@ -85,19 +83,17 @@ def _forbidden(event: RuntimeEvent) -> Exception:
             "Cannot call NPUGeneratorImpl::get_offset or set_offset while in capture mode during NPU graph capture."
         )
         return refusal(RuntimeError(message + error_suffix("PTA", ErrorCode.NOT_SUPPORT)))
-    detail = f"EE9999: Inner Error!\nNot allow to synchronize captured-stream, stream_id={event.stream}. reason=stream is captured"
+    detail = f"{_INNER}Not allow to synchronize captured-stream, stream_id={event.stream}. reason=stream is captured"
     return refusal(
         acl_error("c10_npu::acl::AclrtSynchronizeStreamWithTimeout(stream)", 107027, detail),
-        "Move `.item()`, `.cpu()`, blocking copies, data-dependent shapes and CPU fallbacks out of the captured region.",
+        "Move `.item()`, `.cpu()`, blocking copies, data-dependent shapes and CPU fallbacks out of the capture.",
     )
 
 
 def begin(graph: int, origin: StreamKey) -> Capture:
     if _capture_of(origin):
         raise refusal(
-            acl_error(
-                "c10_npu::acl::AclmdlRICaptureBegin(stream)", 107027, "EE9999: Inner Error!\nreason=stream is captured"
-            )
+            acl_error("c10_npu::acl::AclmdlRICaptureBegin(stream)", 107027, f"{_INNER}reason=stream is captured")
         )
     capture = Capture(graph, origin)
     capture.add(origin)
@@ -117,7 +113,7 @@ def end(capture: Capture) -> None:
     races.assume_all_finished()
     if unjoined:
         detail = (
-            "EE9999: Inner Error!\nrtStreamEndCapture execution failed, "
+            f"{_INNER}rtStreamEndCapture execution failed, "
             "reason=capture model contains a stream that was not joined to the original stream"
         )
         raise refusal(

@@ -135,7 +135,7 @@ def _conflict(first: Sequence[Any], second: Sequence[Any]) -> None:
         return
     if earlier.stale:
         message = f"{later} overwrites the memory of a freed tensor that {earlier} may still be using."
-        advice = "Call `tensor.record_stream(stream)` on a tensor that another stream uses, or wait for that stream before freeing it."
+        advice = "Call `tensor.record_stream(stream)` on a tensor that another stream uses, or wait before freeing it."
     else:
         now, then = "writes" if later.write else "reads", "writing" if earlier.write else "reading"
         message = f"{later} {now} a tensor that {earlier} may still be {then}."

@@ -39,11 +39,6 @@ def configure(session: sessions.Session) -> None:
     _update()
 
 
-def _refusal(op: str, error: Exception) -> Exception:
-    findings.report("error", op, str(error), source=_SOURCE)
-    return error
-
-
 @library.handler("signal")
 def _signal(kind: int, device: int, stream: int, event: int, event_device: int) -> None:
     step = RuntimeEvent(EVENT_KINDS[kind], device, stream if stream >= 0 else None, event or None)
@@ -52,9 +47,9 @@ def _signal(kind: int, device: int, stream: int, event: int, event_device: int) 
         return
     guard = session.guard
     if step.kind == "set_device" and device >= (guard.device_count or 0) and guard.invalid_device:
-        raise _refusal("torch.npu.set_device", guard.invalid_device(device))
+        raise findings.refusal("torch.npu.set_device", guard.invalid_device(device), _SOURCE)
     if event_device >= 0 and guard.foreign_stream:
-        raise _refusal("torch.npu.Event.record", guard.foreign_stream(event_device, device))
+        raise findings.refusal("torch.npu.Event.record", guard.foreign_stream(event_device, device), _SOURCE)
     for watcher in _of_plugins:
         watcher(step)
     for watcher, kinds in tuple(_own.items()):

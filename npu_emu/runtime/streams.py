@@ -130,7 +130,7 @@ class Event(torch.Event):
     def npu_event(self) -> int:
         return self._event.event_id
 
-    event_id = npu_event  # type: ignore[assignment]
+    event_id = npu_event
 
     def record(self, stream: torch.Stream | None = None) -> None:
         self._event.record(current_stream() if stream is None else stream)
@@ -180,7 +180,8 @@ def _existing_index(device: DeviceLike) -> int:
     sessions.start()
     if index >= (count := devices.device_count()):
         raise RuntimeError(
-            f"Invalid device_index : {index}, valid device_index range is [0, {count}){error_suffix('PTA', ErrorCode.VALUE)}"
+            f"Invalid device_index : {index}, valid device_index range is [0, {count})"
+            f"{error_suffix('PTA', ErrorCode.VALUE)}"
         )
     return index
 

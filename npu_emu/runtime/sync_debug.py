@@ -23,7 +23,8 @@ def set_sync_debug_mode(debug_mode: int | str) -> None:
     global _mode
     if debug_mode not in (*_MODES, *range(len(_MODES))):
         raise RuntimeError(
-            f"invalid value of debug_mode, expected one of `default`, `warn`, `error`{error_suffix('PTA', ErrorCode.PARAM)}"
+            "invalid value of debug_mode, expected one of `default`, `warn`, `error`"
+            f"{error_suffix('PTA', ErrorCode.PARAM)}"
         )
     _mode = _MODES.index(debug_mode) if isinstance(debug_mode, str) else debug_mode
     signals.watch(_on_synchronize, ["synchronize_stream"] if _mode else [])

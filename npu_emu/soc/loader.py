@@ -46,11 +46,15 @@ def _convert(path: Path, key: str, value: Any, kind: Any) -> Any:
         assert issubclass(target, Size | Version)
         return target.parse(value)
 
+    choices = get_args(kind.__origin__ if get_origin(kind) is Annotated else kind)
+    words = [choice for choice in choices if isinstance(choice, str)]
+    if words and isinstance(value, bool):  # YAML reads a bare on or off so
+        value = "on" if value else "off"
     try:
-        return msgspec.convert(value, kind, strict=False, dec_hook=decode)
+        return msgspec.convert(
+            value.lower() if words and isinstance(value, str) else value, kind, strict=False, dec_hook=decode
+        )
     except msgspec.ValidationError as error:
-        choices = get_args(kind.__origin__ if get_origin(kind) is Annotated else kind)
-        words = [choice for choice in choices if isinstance(choice, str)]
         hint = f"{did_you_mean(str(value), words)} Valid values: {', '.join(words)}." if words else ""
         raise ProfileError(f"{path}: key {key!r}: {error}.{hint}") from None
 

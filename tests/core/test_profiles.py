@@ -71,7 +71,8 @@ def test_a_misspelt_name_lists_the_valid_ones():
 def test_a_users_profile_drives_the_device(write):
     write("extends: Ascend910B4\nmemory: 8GiB\nsystem_memory: 0\n", "base.yaml")
     path = write(
-        "extends: base.yaml\ndevices: 2\ncann_version: 8.10\nfallback_operators: [sin]\nnative_operators: [aten::fmax.out]\n"
+        "extends: base.yaml\ndevices: 2\ncann_version: 8.10\n"
+        "fallback_operators: [sin]\nnative_operators: [aten::fmax.out]\n"
     )
     with npu_emu.use(path) as profile, npu_emu.record() as findings:
         assert (profile.name, profile.cann_version, profile.vector_cores) == ("chip", "8.10", 40)
@@ -86,7 +87,8 @@ def test_a_users_profile_drives_the_device(write):
     [
         b"\xef\xbb\xbfextends: 950\r\nmemory: 16GiB\r\n",
         "extends: A5\nmemory: 16 gib\n".encode("utf-16"),
-        "---\nformat: 1\nextends: 'ascend950'  # ours\nmemory: {value: 17179869184, source: a ruler, confidence: inferred}\n",
+        "---\nformat: 1\nextends: 'ascend950'  # ours\n"
+        "memory: {value: 17179869184, source: a ruler, confidence: Inferred}\n",
     ],
 )
 def test_files_as_people_save_them(write, content):
