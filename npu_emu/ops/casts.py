@@ -61,7 +61,7 @@ class NpuDtypeCast(torch.autograd.Function):
         return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return _cast_gradient(gradient, ctx.dtype), None
 
 

@@ -96,7 +96,10 @@ def _aclnn_converts(tensor: Tensor, target: Format) -> bool:
 def _convert_by_aclnn(tensor: Tensor, target: Format, tile_dtype: int | None) -> Tensor:
     source = layouts.format_of(tensor)
     if layouts.is_internal(source) and not tensor.is_contiguous():
-        message = f"npu_format_cast aclnn interface does not support non-contiguous tensor with internal format {source.name}."
+        message = (
+            "npu_format_cast aclnn interface does not support non-contiguous tensor with internal format "
+            f"{source.name}."
+        )
         raise refusal(_CAST, message, "OPS", ErrorCode.NOT_SUPPORT, _SOURCE)
     itemsize = None if tile_dtype is None else casts.storage_dtype(tile_dtype).itemsize
     return layouts.copy_in_format(tensor, _fitted(tensor.shape, target), itemsize, compact=True)
@@ -131,7 +134,7 @@ class NpuFormatCast(torch.autograd.Function):
         return _convert(tensor, target, tile_dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return gradient, None, None
 
 

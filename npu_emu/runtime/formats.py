@@ -61,12 +61,12 @@ def _keep_format_in_deep_copies() -> None:
             layouts.copy_tag(_over(storage), _over(copied))
         return copied
 
-    torch.TypedStorage._deepcopy = deepcopy  # type: ignore[method-assign, assignment]
+    torch.TypedStorage._deepcopy = deepcopy  # type: ignore[method-assign]
 
 
 def _print_internal_formats_from_the_host() -> None:
     """Printing calls operators that refuse an internal format, so upstream prints a CPU copy."""
-    plain = Tensor.__repr__
+    plain: Any = Tensor.__repr__
 
     @wraps(plain)
     def describe(tensor: Tensor, *, tensor_contents: Any = None) -> str:

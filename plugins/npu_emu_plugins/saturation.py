@@ -73,22 +73,34 @@ def _tags(op: Operator) -> list[torch.Tag]:
     return getattr(getattr(getattr(torch.ops, namespace), name), op.schema.overload_name or "default").tags
 
 
-def _report(call: Call, result: Tensor, *, inf: bool, nan: bool, replace_values: bool) -> None:
-    if inf or nan:
-        overflowed.set()
-    dtype, largest = str(result.dtype).removeprefix("torch."), torch.finfo(result.dtype).max
-    if inf and replace_values:
-        call.note("numerics", f"A {dtype} result overflowed, and saturates to ±{largest:g} instead of inf.")
-    if nan and replace_values:
-        call.note("numerics", f"A {dtype} result is undefined, and saturates to 0 instead of nan.")
+def _masked(call: Call, result: Tensor) -> Tensor:
+    """Where a sum has the dtype's lowest value among its terms. Models mask with that, so its overflow is harmless."""
+    found = torch.zeros((), dtype=torch.bool, device="cpu")
+    if call.op.schema.name in ("aten::add", "aten::add_"):
+        for operand in _operands(call):
+            found = found | (operand == torch.finfo(result.dtype).min)
+    return found
+
+
+def _note(call: Call, result: Tensor, event: str, value: str) -> None:
+    call.note("numerics", f"A {str(result.dtype).removeprefix('torch.')} result {event}, and saturates to {value}.")
+
+
+def _note_overflow(call: Call, result: Tensor) -> None:
+    _note(call, result, "overflowed", f"±{torch.finfo(result.dtype).max:g} instead of inf")
 
 
 def _saturate(replace_values: bool, call: Call) -> None:
     if call.arguments.get("accumulate", True) is False:
         return
     for result in call.non_finite:
-        fresh_inf = (result.isinf() & ~_inherited(call, result)).any()
-        _report(call, result, inf=bool(fresh_inf), nan=bool(result.isnan().any()), replace_values=replace_values)
+        too_large, undefined = result.isinf() & ~_inherited(call, result), result.isnan().any()
+        if too_large.any() or undefined:
+            overflowed.set()
+        if replace_values and (too_large & ~_masked(call, result)).any():
+            _note_overflow(call, result)
+        if replace_values and undefined:
+            _note(call, result, "is undefined", "0 instead of nan")
     for result in call.non_finite if replace_values else ():
         result.nan_to_num_()
 
@@ -100,8 +112,9 @@ def _saturate_cast(replace_values: bool, call: Call) -> None:
         return
     too_large = result.isinf() & source.isfinite()
     if too_large.any():
-        _report(call, result, inf=True, nan=False, replace_values=replace_values)
+        overflowed.set()
         if replace_values:
+            _note_overflow(call, result)
             torch.where(too_large, result.nan_to_num(), result, out=result)
 
 

@@ -9,6 +9,7 @@ import torch
 import torch_npu
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 from torch_npu import Format, get_npu_format, npu_format_cast
 
 import npu_emu
@@ -186,6 +187,17 @@ def test_such_a_checkpoint_opens_on_plain_torch(internal_formats, tmp_path):
     torch.save(x, tmp_path / "x.pt")
     code = "import sys, torch; print(hasattr(torch, 'npu'), torch.load(sys.argv[1], map_location='cpu').tolist())"
     assert run_python(code, tmp_path / "x.pt", NPU_SOC=None).stdout.strip() == f"False {values.tolist()}"
+
+
+def test_tensors_without_a_plain_storage_still_print_and_save():
+    sparse = torch.eye(2).to_sparse().npu()
+    torch.save(sparse, io.BytesIO())
+    assert "npu:0" in repr(torch.ones(2, 1, 1, 1).npu())
+    with FakeTensorMode():
+        assert "FakeTensor" in repr(torch.empty(2, device="npu"))
+    printed = []
+    torch.vmap(lambda row: printed.append(repr(row)) or row)(torch.ones(2, 2).npu())
+    assert "BatchedTensor" in printed[0]
 
 
 def test_dtype_cast_reaches_float64_and_has_a_gradient():

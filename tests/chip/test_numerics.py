@@ -119,6 +119,15 @@ def test_narrow_products_round_once(name, dtype):
     assert torch.equal(result, PRODUCTS[name](a.double(), b.double(), c.double()).to(dtype))
 
 
+@pytest.mark.parametrize("bias_shape", [(), (1,), (4500,), (4, 1), (4, 4500)])
+def test_a_large_weight_is_widened_in_blocks_to_the_same_result(bias_shape):
+    x, weight, bias = (torch.randint(-3, 4, shape).half() for shape in ((4, 1000), (4500, 1000), bias_shape))
+    result = torch.addmm(bias.npu(), x.npu(), weight.npu().t(), beta=2)
+    assert torch.equal(result.cpu(), (2 * bias.float() + x.float() @ weight.float().t()).half())
+    with pytest.raises(RuntimeError, match="size"):
+        torch.addmm(x[0].npu(), x.npu(), weight.npu().t())
+
+
 def test_half_convolution_rounds_once():
     x, weight = (torch.randint(0, 4, shape).half() for shape in ((1, 300, 5, 5), (2, 300, 3, 3)))
     with npu_emu.use("910b"):

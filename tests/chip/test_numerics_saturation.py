@@ -107,6 +107,12 @@ def test_an_attention_mask_is_no_overflow(saturating, dtype):
     assert not torch.npu.get_npu_overflow_flag()
 
 
+def test_a_mask_of_the_lowest_value_raises_only_the_flag(saturating):
+    assert (half(-100, 1) + half(-HALF_MAX, 0)).tolist() == [-HALF_MAX, 1]
+    assert torch.npu.get_npu_overflow_flag()
+    assert not saturating()
+
+
 def test_an_overflow_beside_an_inherited_inf_is_found(saturating):
     assert (half(-INF, 60000) + half(1, 60000)).tolist() == [-HALF_MAX, HALF_MAX]
     assert len(saturating()) == 1

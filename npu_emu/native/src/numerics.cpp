@@ -1,6 +1,10 @@
 #include "numerics.h"
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+
+#include <algorithm>
+#include <bit>
 
 namespace npu_emu {
 namespace {
@@ -18,6 +22,7 @@ NPU_EXPOSE(define_arithmetic, [](int64_t factors, int64_t widened, int64_t rows,
 });
 
 constexpr int kFloatMantissaBits = 23;
+constexpr int64_t kWidenedBlock = 1 << 21;  // elements of a large weight that exist in float32 at a time
 
 // To nearest, ties to even. An inf or a nan stays as it is.
 Tensor round_mantissa(const Tensor& tensor, int kept) {
@@ -54,7 +59,9 @@ void round_factors(const Arithmetic& arithmetic, Stack& stack) {
 }
 
 // The narrow dtype that all tensors share, if the call is to be widened. For mixed dtypes torch's own error is due.
-std::optional<at::ScalarType> dtype_to_widen(const Arithmetic& arithmetic, const Stack& stack) {
+std::optional<at::ScalarType> dtype_to_widen(const Entry& entry, const Arithmetic& arithmetic, const Stack& stack) {
+  if (stack.empty() || !is_plain(stack[0]) || std::ranges::count(entry.written, true) > (entry.results == 1))
+    return std::nullopt;
   const at::ScalarType dtype = stack[0].toTensor().scalar_type();
   if (!(arithmetic.widened >> int(dtype) & 1)) return std::nullopt;
   int64_t rows = INT64_MAX, side = -2;  // the rows of the left factor, then the columns of the right one
@@ -68,7 +75,7 @@ std::optional<at::ScalarType> dtype_to_widen(const Arithmetic& arithmetic, const
 }
 
 void compute_in_float(const Entry& entry, at::ScalarType dtype, Stack& stack) {
-  Tensor written;  // a product writes to one argument at most, and returns it
+  Tensor written;  // if there is one, it is the result
   for (size_t i = 0; i < stack.size(); ++i) {
     if (!is_plain(stack[i])) continue;
     if (entry.written[i]) written = stack[i].toTensor();
@@ -81,6 +88,35 @@ void compute_in_float(const Entry& entry, at::ScalarType dtype, Stack& stack) {
     if (written.defined() && written.sizes() != wide.sizes()) written.resize_(wide.sizes());
     result = written.defined() ? written.copy_(wide) : wide.to(dtype);
   }
+}
+
+// A product of two matrices, by blocks of the right one's columns. Returns false for any other call, valid or not.
+bool compute_in_blocks(const Entry& entry, const Arithmetic& arithmetic, at::ScalarType dtype, Stack& stack) {
+  if (std::popcount(uint64_t(arithmetic.factors)) != 2) return false;
+  const size_t first = std::countr_zero(uint64_t(arithmetic.factors));
+  if (!arithmetic.is_factor(first + 1) || !is_plain(stack[first]) || !is_plain(stack[first + 1])) return false;
+  const Tensor left = stack[first].toTensor(), right = stack[first + 1].toTensor();
+  if (left.dim() != 2 || right.dim() != 2 || left.size(1) != right.size(0) || right.numel() <= kWidenedBlock)
+    return false;
+  const int64_t columns = right.size(1), step = std::max<int64_t>(kWidenedBlock / right.size(0), 256);
+  c10::SmallVector<size_t, 2> split;  // the right factor, and a bias with as many columns
+  for (size_t i = 0; i < stack.size(); ++i) {
+    if (entry.written[i]) return false;
+    if (i == first || !is_plain(stack[i])) continue;
+    const int64_t width = stack[i].toTensor().dim() ? stack[i].toTensor().size(-1) : 1;
+    if (width != columns && width != 1) return false;
+    if (width == columns) split.push_back(i);
+  }
+  const Tensor result = at::empty({left.size(0), columns}, left.options());
+  stack[first] = left.to(at::kFloat);
+  for (int64_t start = 0; start < columns; start += step) {
+    Stack block = stack;
+    for (const size_t i : split) block[i] = stack[i].toTensor().slice(-1, start, start + step);
+    compute_in_float(entry, dtype, block);
+    result.slice(-1, start, start + step).copy_(block[0].toTensor());
+  }
+  stack = {result};
+  return true;
 }
 
 // All exponent bits set means inf or nan. Adding the lowest exponent bit then carries into the sign's place.
@@ -110,8 +146,12 @@ bool has_non_finite(const Tensor& tensor) {
 
 bool run_widened(const Entry& entry, int64_t number, Stack& stack) {
   const auto& arithmetic = *reinterpret_cast<const Arithmetic*>(number);
-  const auto narrow = dtype_to_widen(arithmetic, stack);
-  narrow ? compute_in_float(entry, *narrow, stack) : round_factors(arithmetic, stack);
+  const auto narrow = dtype_to_widen(entry, arithmetic, stack);
+  if (!narrow) {
+    round_factors(arithmetic, stack);
+  } else if (!compute_in_blocks(entry, arithmetic, *narrow, stack)) {
+    compute_in_float(entry, *narrow, stack);
+  }
   return narrow.has_value();
 }
 
