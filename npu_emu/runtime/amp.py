@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 
 import torch
 
-from npu_emu import findings
 from npu_emu.core import operators
 from npu_emu.core import session as sessions
 from npu_emu.errors import ProfileError, did_you_mean
 from npu_emu.native import library
+from npu_emu.ops.custom import refusal
 from npu_emu.runtime import devices
 from npu_emu.soc import tables
 
@@ -32,8 +32,7 @@ def _ban(bans: Any, name: str) -> None:
     message = _UNSAFE_BCE if name == "binary_cross_entropy" else f"aten::{name} is unsafe to autocast."
 
     def refuse(*arguments: Any, **keywords: Any) -> NoReturn:
-        findings.report("error", f"aten::{name}", message, source="Ascend/pytorch: torch_npu/csrc/aten/AutoCastOps.cpp")
-        raise RuntimeError(message)
+        raise refusal(f"aten::{name}", message, source="Ascend/pytorch: torch_npu/csrc/aten/AutoCastOps.cpp")
 
     bans.impl(name, "AutocastPrivateUse1", refuse)
 
@@ -58,7 +57,9 @@ def _configure(session: sessions.Session) -> None:
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
-    return [torch.float16, *([torch.bfloat16] if devices.is_bf16_supported() else []), torch.float32]
+    # Checkpointing remembers the accelerator, and so asks even after `npu_emu.use` has ended.
+    bf16 = sessions.active() and devices.is_bf16_supported()
+    return [torch.float16, *([torch.bfloat16] if bf16 else []), torch.float32]
 
 
 def is_autocast_enabled() -> bool:

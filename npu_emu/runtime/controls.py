@@ -34,6 +34,10 @@ def ipc_collect() -> None:
 def set_op_timeout_ms(timeout: int) -> None:
     """No emulated operator times out: host time says nothing about the chip's."""
     sessions.start()
+    if timeout < 0:
+        raise OverflowError("can't convert negative value to unsigned int")
+    if timeout >= 2**32:
+        raise RuntimeError("Overflow when unpacking unsigned int")
 
 
 def sleep(cycles: int) -> None:
@@ -136,7 +140,7 @@ class AclnnModule(ModuleType):
 
     @property
     def allow_hf32(self) -> bool:
-        return options.conv.allow_hf32
+        return bool(options.conv.allow_hf32)
 
     @allow_hf32.setter
     def allow_hf32(self, allowed: bool) -> None:

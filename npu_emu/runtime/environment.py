@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from npu_emu import findings
 from npu_emu.core.session import Session
-from npu_emu.errors import ErrorCode, c_integer, error_suffix
+from npu_emu.errors import ErrorCode, c_integer
+from npu_emu.ops.custom import refusal
 
 _SOURCE = "Ascend/pytorch: torch_npu/csrc/core/npu/register/OptionsManager.cpp"
 
@@ -21,8 +21,7 @@ def check(session: Session) -> None:
         (c_integer("ACL_DEVICE_SYNC_TIMEOUT", 1) > 0, "ACL_DEVICE_SYNC_TIMEOUT must be positive."),
     ):
         if not valid:
-            findings.report("error", "torch.npu.init", message, source=_SOURCE)
-            raise RuntimeError(message + error_suffix("PTA", ErrorCode.VALUE))
+            raise refusal("torch.npu.init", message, "PTA", ErrorCode.VALUE, _SOURCE)
     if session.settings.streams_per_device not in (None, 8, 32):
         session.warn(
             "STREAMS_PER_DEVICE only support 8 or 32, but get other value, so reset it to the default value 32"

@@ -13,9 +13,11 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 from typing_extensions import deprecated
 
+from npu_emu import findings
 from npu_emu.errors import ErrorCode, error_suffix
 from npu_emu.runtime import devices, numerics
 
+_SOURCE = "Ascend/pytorch: torch_npu/npu/amp/grad_scaler.py"
 _DEPRECATED = (
     "`torch_npu.npu.amp.{0}(args...)` is deprecated. Please use `torch.amp.{0}(args..., device_type='npu')` instead."
 )
@@ -140,9 +142,15 @@ class GradScaler(torch.amp.GradScaler):
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if not (self._enabled and getattr(optimizer, "_step_supports_amp_scaling", False)):
             return super().step(optimizer, *args, **kwargs)
-        # torch_npu keeps an old convention here, which torch's own `fused=True` optimisers reject.
         self._check_scale_growth_tracker("step")
-        result = optimizer.step(*args, **kwargs, grad_scaler=self)  # type: ignore[call-overload]
+        try:
+            result = optimizer.step(*args, **kwargs, grad_scaler=self)  # type: ignore[call-overload]
+        except TypeError as error:
+            # torch_npu keeps an old convention here, which torch's own `fused=True` optimisers reject.
+            if "grad_scaler" in str(error):
+                advice = "Pass fused=False (optim='adamw_torch' in transformers), or use torch.amp.GradScaler('npu')."
+                findings.report("error", "torch.npu.amp.GradScaler.step", str(error), source=_SOURCE, advice=advice)
+            raise
         self._per_optimizer_states[id(optimizer)]["stage"] = OptState.STEPPED
         return result
 

@@ -21,7 +21,8 @@ _COMPONENTS = frozenset(
 
 def get_cann_version(module: str = "CANN") -> str:
     """An empty string stands for a component that is unknown or not installed, as the `DRIVER` is here."""
-    return str(sessions.current().profile.cann_version) if module in _COMPONENTS else ""
+    session = sessions.active()
+    return str(session.profile.cann_version) if session and module in _COMPONENTS else ""
 
 
 def is_gte_cann_version(version: str, module: str = "CANN") -> bool:

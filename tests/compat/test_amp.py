@@ -182,5 +182,6 @@ def test_the_scaler_refuses_what_upstreams_does():
     scaler.unscale_(optimizer)
     with pytest.raises(RuntimeError, match="already been called"):
         scaler.unscale_(optimizer)
-    with pytest.raises(TypeError, match="grad_scaler"):
+    with npu_emu.record() as found, pytest.raises(TypeError, match="grad_scaler"):
         scaler.step(torch.optim.AdamW([weight], fused=True))
+    assert "fused=False" in found[0].advice

@@ -166,11 +166,15 @@ def test_a_handle_can_be_opened_on_another_device():
         rebuild, arguments = torch.multiprocessing.reductions.reduce_tensor(tensor[1:])
         assert rebuild is torch_npu.multiprocessing.reductions.rebuild_npu_tensor
         opened = rebuild(*arguments[:6], 3, *arguments[7:])
-        tensor.mul_(2)
+        passed_on = pickle.loads(ForkingPickler.dumps(opened))
+        passed_on.mul_(2)
+        assert tensor.tolist() == [0, 2, 4, 6]
         assert (str(opened.device), opened.tolist()) == ("npu:3", [2, 4, 6])
         assert torch.npu.memory_allocated() == allocated
 
 
-def test_a_bare_storage_cannot_be_sent():
+def test_bare_storages_and_borrowed_bytes_cannot_be_sent():
+    with pytest.raises(npu_emu.NotEmulatedError, match="does not own its bytes"):
+        ForkingPickler.dumps(torch.from_dlpack(torch.ones(1).npu()))
     with pytest.raises(RuntimeError, match="Cannot pickle NPU storage"):
         ForkingPickler.dumps(torch.ones(1).npu().untyped_storage())

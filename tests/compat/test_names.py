@@ -102,3 +102,10 @@ def test_switches_reach_what_they_stand_for():
     assert torch.npu.aclnn.allow_hf32
     torch.npu._launch_host_func(torch.npu.current_stream(), (calls := []).append, "ran")
     assert calls == ["ran"]
+
+
+def test_an_operator_timeout_must_fit_32_bits():
+    torch.npu.set_op_timeout_ms(2**32 - 1)
+    for bad, error in ((-1, OverflowError), (2**32, RuntimeError)):
+        with pytest.raises(error):
+            torch.npu.set_op_timeout_ms(bad)

@@ -11,7 +11,7 @@ from torch.amp.autocast_mode import _cast
 
 from npu_emu.runtime.patches.tools import around, when_imported
 
-_AUTOCAST = torch._C.DispatchKey.AutocastPrivateUse1
+_AUTOCAST = torch._C.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
 
 
 def _validate_device(original: Callable[..., None], query: Tensor, key: Tensor, value: Tensor) -> None:

@@ -3,18 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.multiprocessing import reductions
 
+from npu_emu import findings
 from npu_emu.core import session as sessions
 from npu_emu.native import library
 from npu_emu.runtime import aliases
 from npu_emu.runtime.patches.tools import around
 
 Reduction = tuple[Callable[..., Any], tuple[Any, ...]]
+Handle = tuple[bytes, bytes, int]  # torch's shared memory manager, the block's name and its size
+
+
+def _share(storage: torch.UntypedStorage) -> Handle:
+    """A named block, whatever the sharing strategy: like the chip's handle, it opens in any process."""
+    twin = aliases.twin_of(storage)
+    if not (storage.resizable() or twin.is_shared()):
+        message = "Sharing a tensor that does not own its bytes, such as one from DLPack, is not emulated."
+        raise findings.gap("torch.multiprocessing", message)
+    handle = twin._share_filename_cpu_()
+    library.call("follow_twin", aliases.as_bytes(storage))
+    twin._shared_incref()  # keeps the block until it is opened
+    reductions.shared_cache[handle[1]] = reductions.StorageWeakRef(twin)
+    return handle
 
 
 def rebuild_npu_tensor(
@@ -25,7 +40,7 @@ def rebuild_npu_tensor(
     storage_cls: type,
     dtype: torch.dtype,
     storage_device: int,
-    storage_handle: Reduction,
+    storage_handle: Handle,
     storage_size_bytes: int,
     storage_offset_bytes: int,
     requires_grad: bool,
@@ -33,8 +48,8 @@ def rebuild_npu_tensor(
 ) -> Tensor:
     """The arguments are in torch_npu's order, since inference servers edit the device among them."""
     sessions.start()
-    open_storage, arguments = storage_handle
-    storage = aliases.borrow(open_storage(*arguments), torch.device("npu", storage_device))
+    block = cast(torch.UntypedStorage, reductions.rebuild_storage_filename(torch.UntypedStorage, *storage_handle))
+    storage = aliases.borrow(block, torch.device("npu", storage_device))
     tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, tensor_offset, tensor_size, tensor_stride)
     if tensor_cls is torch.nn.Parameter:
         return torch.nn.Parameter(tensor, requires_grad=requires_grad)
@@ -47,10 +62,8 @@ def _reduce_tensor(original: Callable[[Tensor], Reduction], tensor: Tensor) -> R
     if rebuild is not reductions.rebuild_tensor or tensor.device.type != "npu":
         return rebuild, arguments
     storage = tensor.untyped_storage()
-    handle = reductions.reduce_storage(aliases.twin_of(storage))
-    library.call("follow_twin", aliases.as_bytes(storage))
     view = type(tensor), tensor.shape, tensor.stride(), tensor.storage_offset()
-    memory = torch.TypedStorage, tensor.dtype, tensor.device.index, handle, storage.nbytes(), 0
+    memory = torch.TypedStorage, tensor.dtype, tensor.device.index, _share(storage), storage.nbytes(), 0
     return rebuild_npu_tensor, (*view, *memory, tensor.requires_grad, None, 0, None, False)
 
 

@@ -147,7 +147,7 @@ def install() -> None:
     _patch_each(lists.NOT_FOOLED, without_cuda)
     _patch_each({"torch.utils._triton": "has_triton"}, lambda original: False)
     _patch_each({"torch.jit": "script script_method"}, lambda original, obj, *arguments, **keywords: obj)
-    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(torch.Tensor.to)
+    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(torch.Tensor.to)  # type: ignore[attr-defined]
     vars(torch.profiler).update(
         profile=_profile, schedule=options.Schedule, tensorboard_trace_handler=tracing.tensorboard_trace_handler
     )

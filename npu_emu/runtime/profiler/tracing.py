@@ -138,6 +138,7 @@ class profile:
         with tempfile.TemporaryDirectory() as folder:
             host.export_chrome_trace(str(file := Path(folder, "trace.json")))
             self._events = _marked(json.loads(file.read_text(errors="replace"), strict=False)["traceEvents"])
+        host.profiler = None  # or torch advises `acc_events`, an argument that torch_npu lacks
         self._trace_id = self._new_trace_id() if self._new_trace_id else uuid.uuid4().hex.upper()
         if self.on_trace_ready:
             self.on_trace_ready(self)

@@ -1,14 +1,12 @@
 from npu_emu.runtime import exports as _exports
+from torch_npu.contrib import function, module
 
-__getattr__, __dir__ = _exports.only_gaps(
+__getattr__, __dir__ = _exports.on_demand(
     __name__,
-    """
-    BiLSTM ChannelShuffle DCNv2 FastBatchNorm1d FastBatchNorm2d FastBatchNorm3d FastSyncBatchNorm Focus
-    FusedColorJitter LabelSmoothingCrossEntropy LinearA8W8Quant LinearQuant LinearWeightQuant Mish ModulatedDeformConv
-    MultiheadAttention NpuCachedDropout NpuDropPath NpuFairseqDropout PSROIPool Prefetcher ROIAlign SiLU Swish
-    matmul_transpose npu_batched_multiclass_nms npu_bbox_coder_decode_xywh2xyxy npu_bbox_coder_encode_xyxy2xywh
-    npu_bbox_coder_encode_yolo npu_ciou npu_diou npu_fast_condition_index_put npu_fused_attention
-    npu_fused_attention_with_layernorm npu_giou npu_iou npu_multiclass_nms npu_ptiou
-    npu_single_level_responsible_flags roll
-    """,
+    {
+        name: f"{part.__name__}:{name}"
+        for part in (function, module)
+        for name in part._GAPS.split()
+        if name not in ("DropoutWithByteMask", "dropout_with_byte_mask")
+    },
 )

@@ -1,0 +1,10 @@
+from npu_emu.runtime import exports as _exports
+
+_GAPS = """
+    BiLSTM ChannelShuffle DCNv2 DropoutWithByteMask FastBatchNorm1d FastBatchNorm2d FastBatchNorm3d FastSyncBatchNorm
+    Focus FusedColorJitter LabelSmoothingCrossEntropy LinearA8W8Quant LinearQuant LinearWeightQuant Mish
+    ModulatedDeformConv MultiheadAttention NpuCachedDropout NpuDropPath NpuFairseqDropout PSROIPool Prefetcher ROIAlign
+    SiLU Swish
+"""
+
+__getattr__, __dir__ = _exports.only_gaps(__name__, _GAPS)
