@@ -22,7 +22,7 @@ _DTYPES = {
     "complex": (torch.complex64, torch.complex128),
 }
 _ORDINARY = 8  # the magnitude of the values that are no edge
-_MOST_DRAWN = 31  # a larger tensor repeats its values; a prime, so that rows rarely come out alike
+_MOST_DRAWN = 64
 
 
 def as_strategy(value: _Value | st.SearchStrategy[_Value]) -> st.SearchStrategy[_Value]:
@@ -114,16 +114,16 @@ def tensors(
 ) -> torch.Tensor:
     """A CPU tensor. Its values come from `elements`, or else lie within 8 of zero, mixed with `edge_values`."""
     chosen = draw(dtypes() if dtype is None else as_strategy(dtype))
-    sizes = tuple(draw(shapes() if shape is None else as_strategy(shape)))
-    steps = draw(strides(sizes)) if strided else torch.empty(sizes, device="meta").stride()
-    offset = draw(st.integers(0, 1)) if strided else 0
     if elements is None:
         elements = _ordinary_values(chosen)
         if edges and draw(st.booleans()):
             elements |= edge_values(chosen)
+    # The values repeat to fill the tensor, so that they and the shape can shrink without regard to each other.
+    values = torch.tensor(draw(st.lists(elements, min_size=1, max_size=_MOST_DRAWN)), dtype=chosen, device="cpu")
+    sizes = tuple(draw(shapes() if shape is None else as_strategy(shape)))
+    steps = draw(strides(sizes)) if strided else torch.empty(sizes, device="meta").stride()
+    offset = draw(st.integers(0, 1)) if strided else 0
 
     span = 0 if 0 in sizes else 1 + sum((size - 1) * step for size, step in zip(sizes, steps, strict=True))
-    count = min(offset + span, _MOST_DRAWN)
-    values = torch.tensor(draw(st.lists(elements, min_size=count, max_size=count)), dtype=chosen, device="cpu")
-    storage = values.repeat(math.ceil((offset + span) / _MOST_DRAWN))[: offset + span].clone()
+    storage = values.repeat(math.ceil((offset + span) / len(values)))[: offset + span].clone()
     return storage.as_strided(sizes, steps, offset).detach()

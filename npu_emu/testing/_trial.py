@@ -11,6 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from npu_emu import findings
+from npu_emu.core import session as sessions
 from npu_emu.errors import NotEmulatedError
 from npu_emu.testing._outcome import Outcome, Verdict, describe
 
@@ -34,6 +35,15 @@ def _placed(value: Any, device: str) -> tuple[Any, torch.Tensor | None]:
     storage = plain.new_empty(0).set_(plain.untyped_storage()).to(device, copy=True)
     view = storage.as_strided(plain.shape, plain.stride(), plain.storage_offset())
     return view.detach().requires_grad_(value.requires_grad), storage
+
+
+def _saturates(expected: Observed) -> bool:
+    """Saturating an inf that an argument brought leaves no finding, or every attention mask would."""
+    session = sessions.current()
+    if not (session.settings.chip_numerics and session.settings.saturates(session.profile)):
+        return False
+    dense = (each for each in expected.values() if isinstance(each, torch.Tensor) and each.layout == torch.strided)
+    return any(not each.double().isfinite().all() for each in dense if each.is_floating_point())
 
 
 @dataclass(frozen=True)
@@ -65,8 +75,17 @@ class Trial:
                 verdict = "gap" if isinstance(error, NotEmulatedError) else "refused" if refused else "crashed"
                 return Outcome(soc=soc, inputs=inputs, verdict=verdict, detail=detail, findings=found)
         detail = self._difference(observed, expected)
-        explained = any(each.kind == "numerics" for each in found)
-        verdict = "agrees" if not detail else "numerics" if explained else "differs"
+        if not detail:
+            verdict = "agrees"
+        elif any(each.kind == "numerics" for each in found):
+            verdict = "numerics"
+        elif _saturates(expected):
+            verdict, detail = (
+                "numerics",
+                f"{detail}\nThis chip saturates an inf or a nan wherever it computes with one.",
+            )
+        else:
+            verdict = "differs"
         return Outcome(soc=soc, inputs=inputs, verdict=verdict, detail=detail, findings=found)
 
     def _difference(self, observed: Observed, expected: Observed) -> str:

@@ -98,6 +98,27 @@ def test_dilation(pool, rank, message):
     assert "error" not in kinds(found)
 
 
+@pytest.mark.parametrize("chip", ["910b", "950"])
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize("last_offset", [False, True])
+@pytest.mark.parametrize("padding", [None, 1])
+def test_embedding_bag(chip, mode, last_offset, padding):
+    table, indices = torch.randn(5, 4), torch.tensor([1, 2, 4, 4, 0, 3])
+    offsets = torch.tensor([0, 2, 2, 6] if last_offset else [0, 2, 2])
+    options = {"mode": mode, "include_last_offset": last_offset, "padding_idx": padding}
+    with npu_emu.use(chip):
+        assert_like_cpu(
+            lambda table, *rest: functional.embedding_bag(rest[0], table, rest[1], **options), table, indices, offsets
+        )
+        number = ["sum", "mean", "max"].index(mode)
+        _, bag_of_index, sizes, max_indices = torch.embedding_bag(
+            table.npu(), indices.npu(), offsets.npu(), False, number, False, None, last_offset, padding
+        )
+    assert bag_of_index.tolist() == ([] if (mode, padding) == ("sum", None) else [0, 0, 2, 2, 2, 2])
+    assert len(sizes) == (len(offsets) if chip == "950" else 3)
+    assert max_indices.shape == ((3, 4) if mode == "max" else (0,) if chip == "950" else (3,))
+
+
 @pytest.mark.parametrize(("chip", "width"), [("910b", 16), ("950", 9)])
 @pytest.mark.parametrize("flat", [False, True])
 def test_ctc_loss(chip, width, flat):

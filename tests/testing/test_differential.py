@@ -32,7 +32,7 @@ def test_a_difference_is_shrunk():
 
     outcome = failure(planted, testing.tensors(torch.int64, edges=False)).outcomes["910b"]
     assert outcome.verdict == "differs"
-    assert sorted(outcome.inputs[0].tolist()) == [0, 0, 5]
+    assert outcome.inputs[0].tolist() == [5, 5, 5]
     assert "cpu: torch.tensor([" in str(outcome)
 
 
@@ -112,3 +112,8 @@ def test_a_function_that_never_works_does_not_pass():
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         testing.check(torch.neg, FLOATS, **options)
+
+
+def test_saturation_explains_a_difference_only_where_there_is_something_to_saturate():
+    assert failure(torch.exp, torch.tensor(torch.inf), socs="310b").outcomes["310b"].verdict == "numerics"
+    assert failure(lambda x: x + x.is_npu, torch.ones(()), socs="310b").outcomes["310b"].verdict == "differs"

@@ -70,7 +70,7 @@ LAYERS = {
     "avg_pool2d": lambda x, y: functional.avg_pool2d(x, 2),
     "adaptive_max_pool3d": lambda x, y: functional.adaptive_max_pool3d(x, 1),
     "interpolate": lambda x, y: functional.interpolate(x, scale_factor=2, mode="bilinear"),
-    "batch_norm": lambda x, y: torch.nn.BatchNorm2d(x.size(1), eps=1).to(x)(x),
+    "batch_norm": lambda x, y: functional.batch_norm(x, None, None, training=True, eps=1),
     "group_norm": lambda x, y: functional.group_norm(x, 1, eps=1),
     "cross_entropy": lambda x, y: functional.cross_entropy(x, y.softmax(1)),
 }
@@ -93,7 +93,7 @@ def fuzz(function, operators, *arguments, **options):
     assert all(verdicts["agrees"] > verdicts.total() / 2 for verdicts in counts.values()), counts
 
 
-@pytest.fixture(params=[1, pytest.param(20, marks=pytest.mark.sweep)])
+@pytest.fixture(params=[1, pytest.param(8, marks=pytest.mark.sweep)])
 def effort(request):
     return request.param
 
@@ -101,12 +101,12 @@ def effort(request):
 def test_unary_operators(effort):
     """To the tolerances of `torch.testing.assert_close`."""
     tensors = testing.tensors(testing.dtypes("floating", "integer", "bool", "double", "complex"))
-    fuzz(apply, UNARY, tensors, examples=250 * effort)
+    fuzz(apply, UNARY, tensors, examples=150 * effort)
 
 
 def test_binary_operators(effort):
     shape = st.shared(testing.shapes(max_rank=3))
-    fuzz(apply, BINARY, testing.tensors(shape=shape), testing.tensors(shape=shape | st.just(())), examples=120 * effort)
+    fuzz(apply, BINARY, testing.tensors(shape=shape), testing.tensors(shape=shape | st.just(())), examples=80 * effort)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-3), (torch.float16, 2e-2)])

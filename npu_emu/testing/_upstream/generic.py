@@ -44,6 +44,8 @@ def _skip_if_disabled(test: unittest.TestCase) -> None:
 def target_npu() -> None:
     os.environ["PYTORCH_TESTING_DEVICE_FOR_CUSTOM"] = "privateuse1"
     os.environ["PYTORCH_TESTING_DEVICE_EXCEPT_FOR"] = "cuda,cpu"
+    if os.environ.get("DISABLED_TESTS_FILE"):
+        common_utils.disabled_tests_dict.clear()  # torch has read the file too, and does not know its platforms
     torchs_check = common_utils.check_if_enable
 
     def check_if_enable(test: unittest.TestCase) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from npu_emu.api import Call, Check, Kernel, Operator, Profile, Settings, acl_error
-from npu_emu_plugins.quirks._common import base_name, with_outputs
+from npu_emu_plugins.quirks._common import base_name, dtypes_except, with_outputs
 
 aten = torch.ops.aten
 
@@ -94,6 +94,10 @@ def kernel(op: Operator, profile: Profile, settings: Settings) -> Kernel | None:
     return with_outputs(_taking_int32(name)) if name in _READERS else None
 
 
+def _parameter_error(aclnn: str, detail: str) -> RuntimeError:
+    return acl_error(f"call {aclnn} failed", _INVALID_PARAMETER, f"AclNN_Parameter_Error(EZ1001): {detail}")
+
+
 def _judge_dilation(aclnn: str, axes: str, certain: bool, call: Call) -> None:
     dilation = call["dilation"]
     if len(dilation) not in (1, len(axes)) or all(step == 1 for step in dilation):
@@ -101,13 +105,28 @@ def _judge_dilation(aclnn: str, axes: str, certain: bool, call: Call) -> None:
     got = ", ".join(f"dilation{axis}:{step}" for axis, step in zip(axes, [*dilation] * len(axes), strict=False))
     rule = "dilation only support 1" if axes == "HW" else "The value of dilation should be equal 1"
     if certain:
-        detail = f"AclNN_Parameter_Error(EZ1001): {rule}, but got {got}"
-        call.refuse(acl_error(f"call {aclnn} failed", _INVALID_PARAMETER, detail))
+        call.refuse(_parameter_error(aclnn, f"{rule}, but got {got}"))
     call.note("unverified", f"{aclnn} may refuse a dilation other than 1 on this chip.")
+
+
+def _refuse_mask(call: Call) -> None:
+    detail = "Tensor indices not implemented for DT_INT8, should be in dtype support list [DT_INT32,DT_INT64,]."
+    call.refuse(_parameter_error("aclnnMaxUnpool2d", detail))
 
 
 def checks(op: Operator, profile: Profile, settings: Settings) -> dict[str, Check]:
     name = base_name(op)
+    if name == "max_unpool2d":
+        return {
+            "pooling_mask": Check(
+                _refuse_mask,
+                "refuses the int8 mask that max_pool2d gives on some chips",
+                when_outside={"indices": dtypes_except(torch.int8)},
+                source="hicann/ops-nn: index/scatter_elements/op_api/aclnn_max_unpool2d.cpp",
+                confidence="source",
+                advice="Call `torch.npu.use_compatible_impl(True)` before pooling, which then gives real indices.",
+            )
+        }
     if name not in ("max_pool2d_with_indices", "max_pool3d_with_indices") or profile.dilated_max_pool:
         return {}
     if name == "max_pool3d_with_indices":

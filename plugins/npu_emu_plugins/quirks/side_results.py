@@ -10,6 +10,8 @@ from torch import Tensor
 
 from npu_emu.api import Kernel, Operator, Profile
 
+_SUM, _MAX = 0, 2
+
 
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
@@ -18,6 +20,23 @@ def _widened(tensor: Tensor) -> Tensor:
 def _fitted(tensor: Tensor, length: int) -> Tensor:
     """Cut, or padded with zeros, along its last dimension."""
     return tensor if tensor.size(-1) == length else torch.nn.functional.pad(tensor, (0, length - tensor.size(-1)))
+
+
+@cache
+def _embedding_bag(one_per_bag: bool) -> Kernel:
+    def kernel(weight: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> tuple[Tensor, ...]:
+        _, mode, _, _, _, padding_index = options
+        bags, bag_of_index, sizes, max_indices = torch.ops.aten._embedding_bag(weight, indices, offsets, *options)
+        if mode == _SUM and padding_index < 0:
+            bag_of_index = sizes.new_empty(0)
+        elif not bag_of_index.numel():
+            places = torch.arange(indices.numel(), device=indices.device)
+            bag_of_index = (torch.bucketize(places, offsets[: len(bags)], right=True) - 1).to(sizes.dtype)
+        if mode != _MAX:
+            max_indices = sizes.new_zeros(len(bags) if one_per_bag else 0)
+        return bags, bag_of_index, _fitted(sizes, len(bags if one_per_bag else offsets)), max_indices
+
+    return kernel
 
 
 @cache
@@ -31,4 +50,6 @@ def _ctc_loss(alignment: int) -> Kernel:
 
 
 def kernel(op: Operator, profile: Profile) -> Kernel | None:
+    if op.name in ("aten::_embedding_bag", "aten::_embedding_bag_forward_only"):
+        return _embedding_bag(profile.bag_max_indices)
     return _ctc_loss(profile.ctc_alignment) if op.name == "aten::_ctc_loss" and profile.ctc_alignment > 1 else None
