@@ -175,6 +175,8 @@ class Rule:
     host_results: Collection[int] | None = None
     """Positions of results that belong on the CPU."""
 
+    summary: str | None = None
+    """One line for `npu-emu explain`, about the kernel or the arithmetic."""
     source: str | None = None
     confidence: Confidence | None = None
     advice: str | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import MutableMapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -42,19 +43,26 @@ def _cube_math_type(settings: Settings, *, convolution: bool) -> str:
     return _USE_FP16 if to_half else _KEEP_DTYPE
 
 
-def _arithmetic(op: Operator, base: str, profile: Profile, settings: Settings) -> Arithmetic | None:
+def _cube_rule(op: Operator, base: str, profile: Profile, settings: Settings) -> Rule:
     convolution = base in _CONVOLUTIONS
-    if not convolution and base not in _PRODUCTS:
-        return None
     mode = _cube_math_type(settings, convolution=convolution)
-    hf32 = profile.hf32 and mode in (_USE_HF32, _ALLOW_DOWN_PRECISION)
-    return Arithmetic(
+    wants_hf32 = mode in (_USE_HF32, _ALLOW_DOWN_PRECISION)
+    hf32 = wants_hf32 and profile.hf32
+    arithmetic = Arithmetic(
         factors=_CONVOLVED if convolution else _PRODUCTS[base],
         mantissa_bits=profile.hf32_mantissa_bits if hf32 else 23,
         through_half=mode == _USE_FP16,
         widened=() if "out_dtype" in op.arguments else (torch.float16, torch.bfloat16),
         # torch's addbmm rounds after each batch.
         widened_from_rows=0 if convolution or base == "addbmm" else _FEWEST_ROWS_WORTH_WIDENING,
+    )
+    fate = "rounded to HF32" if hf32 else "rounded to float16" if arithmetic.through_half else "kept as they are"
+    evidence = profile.evidence["hf32"]
+    return Rule(
+        arithmetic=arithmetic,
+        summary=f"float32 factors are {fate}; sums are in float32",
+        source=evidence.source if wants_hf32 else "Ascend/pytorch: torch_npu/csrc/framework/utils/CalcuOpUtil.cpp",
+        confidence=evidence.confidence if wants_hf32 else "source",
     )
 
 
@@ -69,17 +77,30 @@ def _tanh_gelu_backward(gradient: Tensor, tensor: Tensor, *, approximate: str) -
 _TANH_GELU: dict[str, Kernel] = {"aten::gelu.out": _tanh_gelu, "aten::gelu_backward": _tanh_gelu_backward}
 
 
+def _formula(op: Operator, base: str, profile: Profile, settings: Settings) -> Rule:
+    """How the chip computes a value, overflow aside."""
+    if base in _CONVOLUTIONS or base in _PRODUCTS:
+        return _cube_rule(op, base, profile, settings)
+    if op.name in _TANH_GELU and not (profile.exact_gelu or settings.compatible_impl):
+        evidence = profile.evidence["exact_gelu"]
+        return Rule(
+            kernel=_TANH_GELU[op.name],
+            summary="uses the tanh formula whatever `approximate` says",
+            source=evidence.source,
+            confidence=evidence.confidence,
+        )
+    return Rule()
+
+
 @hookimpl
 def npu_op_constraints(op: Operator, profile: Profile, settings: Settings) -> Rule | None:
     if op.layout != "dense":
         return None
     base = op.name.removeprefix("aten::").partition(".")[0].removesuffix("_")
     as_chip = settings.chip_numerics
-    tanh_gelu = as_chip and not (profile.exact_gelu or settings.compatible_impl)
-    return Rule(
+    return replace(
+        _formula(op, base, profile, settings) if as_chip else Rule(),
         checks=saturation.checks(op, base, replace_values=as_chip) if settings.saturates(profile) else {},
-        arithmetic=_arithmetic(op, base, profile, settings) if as_chip else None,
-        kernel=_TANH_GELU.get(op.name) if tanh_gelu else None,
         warning="Non finite check and unscale on NPU device!" if op.name == saturation.UNSCALE else None,
     )
 
