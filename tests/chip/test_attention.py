@@ -200,3 +200,11 @@ def test_undocumented_shapes_run_and_are_unverified():
 def test_float64_is_refused_by_the_math_paths_matmul():
     with npu_emu.use("910b"), pytest.raises(RuntimeError, match="(?s)aclnnMatmul failed.*DT_DOUBLE"):
         sdpa(*on_npu(inputs(dtype=torch.float64)))
+
+
+def test_an_expanded_query():
+    query, value = (
+        torch.randn(3).half().npu().as_strided((1, 1, 2, 3), (3, 1, 0, 1)),
+        torch.ones(1, 1, 2, 3).half().npu(),
+    )
+    torch.testing.assert_close(sdpa(query, value, value), value)

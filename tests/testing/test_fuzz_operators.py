@@ -58,13 +58,20 @@ BINARY = {
     "stack": lambda x, y: torch.stack([x, y], -1),
     "mse_loss": functional.mse_loss,
 }
+
+
+def attention(x, y, **options):
+    # torch's fused CPU kernel gives garbage for some expanded queries, so the reference must not get one.
+    return functional.scaled_dot_product_attention(x.contiguous() if x.is_cpu else x, y, y, **options)
+
+
 LAYERS = {
     "matmul": lambda x, y: x @ y.mT,
     "linear": lambda x, y: functional.linear(x, y[0, 0]),
     "conv2d": functional.conv2d,
     "conv_transpose2d": functional.conv_transpose2d,
-    "attention": lambda x, y: functional.scaled_dot_product_attention(x, y, y),
-    "causal_attention": lambda x, y: functional.scaled_dot_product_attention(x, y, y, is_causal=True),
+    "attention": attention,
+    "causal_attention": lambda x, y: attention(x, y, is_causal=True),
     "max_pool2d": lambda x, y: functional.max_pool2d(x, 2, 1),
     "max_pool3d": lambda x, y: functional.max_pool3d(x, (1, 2, 2)),
     "avg_pool2d": lambda x, y: functional.avg_pool2d(x, 2),

@@ -112,7 +112,9 @@ def _fused(
         mask = mask.unsqueeze(0)
     if dropout or value.shape[3] != query.shape[3]:  # beyond torch's fused CPU kernel
         return RecomputedAttention.apply(query, key, value, mask, dropout, causal, scale)
-    query, key, value = (each if each.stride(3) == 1 else each.contiguous() for each in (query, key, value))
+    # The kernel lays its output out like the query, and writes only part of it if the query was expanded.
+    query = query.contiguous()
+    key, value = (each if each.stride(3) == 1 else each.contiguous() for each in (key, value))
     output, _ = torch._scaled_dot_product_flash_attention_for_cpu(
         query, key, value, 0.0, causal, attn_mask=_additive(mask, query), scale=scale
     )
