@@ -126,16 +126,16 @@ def activate(soc: Soc) -> Profile:
 
 @contextmanager
 def use(soc: Soc, *, plugins: Iterable[object] = ()) -> Iterator[Profile]:
-    """Emulate a chip for a block, in all threads, with the environment read afresh. Tensors outlive the switch.
+    """Emulate a chip for a block, in all threads, with the environment read afresh. Tensors survive a switch.
 
     `plugins` are modules or objects with hook implementations; they outrank the installed ones.
     """
     session = _open(soc, tuple(plugins))
     from npu_emu.core.session import active
-    from npu_emu.runtime import devices
+    from npu_emu.runtime import memory, streams
 
     previous = active(), os.environ.get("NPU_SOC")
-    with devices.kept_current():
+    with streams.from_the_start(), memory.counted_apart():
         _select(session, _spelling_for_children(soc, session.profile))
         try:
             yield session.profile

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import metadata
@@ -49,6 +49,17 @@ def failure(plugin: str | None, place: str, error: Exception) -> PluginError:
     return PluginError(f"Plugin {plugin!r} failed in {place}: {type(error).__name__}: {error}")
 
 
+def _check_guard(guard: GuardRule) -> None:
+    """These go straight to C++, whose complaint would not name the plugin."""
+    for name, least in (("device_count", 0), ("streams_per_pool", 1)):
+        if (value := getattr(guard, name)) is not None and not (type(value) is int and least <= value <= 1024):
+            raise ValueError(f"{name} must be a whole number from {least} to 1024, not {value!r}")
+    if not (isinstance(guard.priorities, Sequence | None) and len(guard.priorities or ()) <= 8):
+        raise ValueError(f"priorities must be a sequence of up to 8 numbers, not {guard.priorities!r}")
+    if not all(watcher is None or callable(watcher) for watcher in guard.watchers.values()):
+        raise ValueError("each of watchers must be a function or None")
+
+
 def _signed(answer: Any, plugin: str, hook: str) -> Any:
     expected = _ANSWERS.get(hook)
     if answer is None or expected is None:
@@ -56,6 +67,7 @@ def _signed(answer: Any, plugin: str, hook: str) -> Any:
     if not isinstance(answer, expected):
         raise TypeError(f"it must return a {expected.__name__} or None, not {answer!r}")
     if isinstance(answer, GuardRule):
+        _check_guard(answer)
         return replace(answer, plugin=plugin)
     assert isinstance(answer, Rule)
     if hook == "npu_fallback_policy" and answer.where not in ("device", "cpu", "nowhere", "pieces"):
@@ -98,7 +110,8 @@ class Plugins:
                     raise failure(name, f"the import of {point.value}", error) from error
                 self._add(plugin, name, _origin(point))
         for plugin in extra:
-            self._add(plugin, getattr(plugin, "__name__", type(plugin).__name__), "npu_emu.use")
+            name = getattr(plugin, "__name__", type(plugin).__name__)
+            self._add(plugin, f"{name}#{len(self.loaded)}" if self._manager.has_plugin(name) else name, "npu_emu.use")
 
     def _add(self, plugin: object, name: str, origin: str) -> None:
         try:

@@ -128,7 +128,7 @@ def _compute(entry: EntryId, kernel: int, values: Sequence[Any]) -> tuple[Any, .
 
 def check_operator_names(session: Session) -> None:
     """A profile is loaded without torch, so its operators are checked only now."""
-    for key in ("native_operators", "fallback_operators"):
+    for key in ("native_operators", "fallback_operators", "host_operators"):
         for name in getattr(session.profile, key):
             full = name if "::" in name else f"aten::{name}"
             if full.startswith("aten::") and full not in operators.aten_names():

@@ -100,6 +100,7 @@ _deferred: list[Callable[[], object]] = []
 _lock = threading.RLock()
 _active: Session | None = None
 _started = False
+_ever_started = False
 _starting = False
 _bad_fork = False
 
@@ -146,7 +147,7 @@ def in_bad_fork() -> bool:
 @library.handler("start")
 def start() -> None:
     """Start the device unless it has started."""
-    global _started, _starting
+    global _started, _ever_started, _starting
     if _started:
         return
     with _lock:
@@ -161,7 +162,7 @@ def start() -> None:
         _starting = True
         try:
             current()._take_over()
-            _started = True
+            _started = _ever_started = True
         finally:
             _starting = False
             library.call("set_started", _started)
@@ -175,13 +176,13 @@ def call_when_started(callback: Callable[[], object]) -> None:
             _deferred.append(callback)
             return
     callback()
-    return None
+    return
 
 
 def _after_fork() -> None:
     global _lock, _started, _bad_fork
     _lock = threading.RLock()
-    if _started:
+    if _ever_started:
         _started, _bad_fork = False, True
         library.call("set_started", False)
         library.call("watch", 0)
@@ -189,9 +190,8 @@ def _after_fork() -> None:
 
 def _before_exit() -> None:
     """Destructors run while Python is going away, and must not call it."""
-    if _started:
-        library.call("watch", 0)
-        library.call("track_order", False)
+    library.call("watch", 0)
+    library.call("track_order", False)
 
 
 def install() -> None:

@@ -47,7 +47,7 @@ def compiler() -> list[str]:
     problem = f"CXX names {chosen[0]!r}, which was not found" if chosen else "none was found"
     raise BuildError(
         f"npu-emu needs a C++20 compiler to build its native layer, and {problem}. Install g++ 11 or later, "
-        "such as with `apt-get install g++`, `dnf install gcc-c++` or `conda install cxx-compiler`, or point CXX at one."
+        "as with `apt-get install g++`, `dnf install gcc-c++` or `conda install cxx-compiler`, or point CXX at one."
     )
 
 

@@ -93,15 +93,13 @@ def configure(session: sessions.Session) -> None:
             f"The current CANN and Soc versions require processing for {int(padding(session.profile))} padding size, "
             "with memory allocation."
         )
-    # Another chip's cached blocks and peaks say nothing about this one.
-    library.call("heap_empty_cache")
+    library.call("heap_empty_cache")  # another chip's segments
     for device in range(MOST_DEVICES):
         library.call(
             "heap_set_fraction",
             device,
             _fractions(options).get(device, options.get("per_process_memory_fraction", 1.0)),
         )
-        library.call("heap_reset_peaks", device)
 
 
 def _fractions(options: Options) -> dict[int, float]:

@@ -103,14 +103,20 @@ def begin(graph: int, origin: StreamKey) -> Capture:
     return capture
 
 
+def abandon(capture: Capture) -> None:
+    """Stop capturing, unless that has happened. The streams go back to running their work."""
+    if capture in _captures:
+        _captures.remove(capture)
+        signals.watch(_watch, _WATCHED if _captures else ())
+        library.call("graph_finish", capture.graph)
+        races.assume_all_finished()
+
+
 def end(capture: Capture) -> None:
     """Stop capturing, and raise if a stream was left behind."""
-    _captures.remove(capture)
-    signals.watch(_watch, _WATCHED if _captures else ())
     waited_for = capture.seen[capture.origin]
     unjoined = any(stream != capture.origin and waited_for[stream] < capture.steps(stream) for stream in capture.seen)
-    library.call("graph_finish", capture.graph)
-    races.assume_all_finished()
+    abandon(capture)
     if unjoined:
         detail = (
             f"{_INNER}rtStreamEndCapture execution failed, "

@@ -6,8 +6,6 @@ import os
 import re
 import uuid
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,7 +45,7 @@ def current_device() -> int:
 def index_of(device: Any, optional: bool = False, allow_cpu: bool = False) -> int:
     """The index that a device argument means. With `optional`, no index means the current device."""
     if isinstance(device, int):
-        return device
+        return int(device)
     if isinstance(device, DeviceContext):
         return device.idx
     if isinstance(device, str):
@@ -116,16 +114,6 @@ class DeviceOf(DeviceContext):
         super().__init__(obj.device.index if obj.device.type == "npu" else -1)
 
 
-@contextmanager
-def kept_current() -> Iterator[None]:
-    """Run a block from device 0, which every chip has, and then come back."""
-    previous = restore_device(0)
-    try:
-        yield
-    finally:
-        restore_device(previous)
-
-
 def synchronize(device: DeviceLike = None) -> None:
     """Wait for all work on a device."""
     index = index_of(device, optional=True)
@@ -141,6 +129,10 @@ class DeviceProperties:
     multi_processor_count: int
     L2_cache_size: int
     uuid: uuid.UUID
+
+    # CUDA's fields, which torch_npu leaves empty.
+    major = minor = gcnArchName = is_integrated = is_multi_gpu_board = None
+    max_threads_per_multi_processor = regs_per_multiprocessor = warp_size = None
 
     def __repr__(self) -> str:
         return (

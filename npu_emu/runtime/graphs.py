@@ -67,6 +67,7 @@ class NPUGraph:
         library.call("graph_create", number, self._pool[1])
         self._releases += [pools.hold(self._pool, self), weakref.finalize(self, library.call, "graph_destroy", number)]
         self._capture = capture.begin(number, (stream.device_index, stream.stream_id))
+        self._releases.append(weakref.finalize(self, capture.abandon, self._capture))
 
     def capture_end(self) -> None:
         stream = streams.current_stream()
@@ -97,9 +98,7 @@ class NPUGraph:
 
     def reset(self) -> None:
         """Forget the captured work and let go of its memory."""
-        if self._capture:
-            _refuse("Cannot reset an NPUGraph while it is capturing.")
-        self._finished = None
+        self._finished = self._capture = None
         while self._releases:
             self._releases.pop()()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -63,11 +64,21 @@ def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
 
 
 def reset_peak_memory_stats(device: DeviceLike = None) -> None:
-    library.call("heap_reset_peaks", started_index(device))
+    torch._C._accelerator_resetPeakStats(started_index(device))
 
 
 def reset_accumulated_memory_stats(device: DeviceLike = None) -> None:
     torch._C._accelerator_resetAccumulatedStats(started_index(device))
+
+
+@contextmanager
+def counted_apart() -> Iterator[None]:
+    """Give a block peaks and totals of its own, and add them to the outer ones afterwards."""
+    library.call("heap_set_statistics_aside")
+    try:
+        yield
+    finally:
+        library.call("heap_merge_statistics")
 
 
 def empty_cache() -> None:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from npu_emu import findings
+from npu_emu.core import session as sessions
 from npu_emu.native import library
-from npu_emu.rules import RuntimeEvent
 from npu_emu.runtime import signals, streams
 
 _SOURCE = "Ascend/pytorch: torch_npu/npu/_stream_check.py"
@@ -147,14 +147,9 @@ def _conflict(first: Sequence[Any], second: Sequence[Any]) -> None:
             raise _sanitizer_error(message)
 
 
-def _note_host_time(event: RuntimeEvent) -> None:
-    message = "elapsed_time measures this computer. It says nothing about the chip's speed."
-    findings.report("unverified", "torch.npu.Event.elapsed_time", message, confidence="unknown", source="npu-emu")
-
-
 def update_tracking() -> None:
     library.call("track_order", findings.listening() or sanitizer.enabled)
-    signals.watch(_note_host_time, ["time_events"] if findings.listening() else [])
+    signals.watch(streams.note_host_time, ["time_events"] if findings.listening() else [])
 
 
 def assume_all_finished() -> None:
@@ -163,7 +158,20 @@ def assume_all_finished() -> None:
     update_tracking()
 
 
+_enabled_by_variable = False
+
+
+def _follow_variable(session: object = None) -> None:
+    global _enabled_by_variable
+    wanted = os.environ.get("TORCH_NPU_SANITIZER", "0") != "0"
+    if wanted and not sanitizer.enabled:
+        _enabled_by_variable = True
+        sanitizer.enable()
+    elif _enabled_by_variable and not wanted:
+        _enabled_by_variable = sanitizer.enabled = False
+
+
 def install() -> None:
     findings.on_listening_change.append(update_tracking)
-    if os.environ.get("TORCH_NPU_SANITIZER", "0") != "0":
-        sanitizer.enable()
+    sessions.on_start.append(_follow_variable)
+    _follow_variable()

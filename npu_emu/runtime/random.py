@@ -31,7 +31,7 @@ def _every_generator() -> Iterable[torch.Generator]:
 
 def _lazy_generator(device: DeviceLike = None) -> torch.Generator:
     index = torch.device(device).index if isinstance(device, str | torch.device) else device
-    return _generator(library.call("current_device") if index is None else index)
+    return _generator(library.call("current_device") if index is None else devices.valid_index(index))
 
 
 def generator_of(device: DeviceLike) -> torch.Generator:

@@ -72,8 +72,8 @@ def _trace(device: int, row: Sequence[Any]) -> dict[str, Any]:
     }
 
 
-def snapshot(device: Any = None) -> dict[str, Any]:
-    """The segments and the recorded history of every device."""
+def snapshot(device: Any = None, augment_with_fx_traces: bool = False) -> dict[str, Any]:
+    """The segments and the recorded history of every device. No frame comes from an FX graph."""
     heaps = [library.call("heap_describe", index) for index in range(devices.device_count())]
     return {
         "segments": [_segment(index, row) for index, (segments, _) in enumerate(heaps) for row in segments],
@@ -86,6 +86,8 @@ def memory_snapshot(mempool_id: tuple[int, int] | None = None) -> list[dict[str,
     return [segment for segment in segments if mempool_id is None or segment["segment_pool_id"] == tuple(mempool_id)]
 
 
-def dump_snapshot(filename: str | os.PathLike[str] = "dump_snapshot.pickle") -> None:
+def dump_snapshot(
+    filename: str | os.PathLike[str] = "dump_snapshot.pickle", augment_with_fx_traces: bool = False
+) -> None:
     with open(filename, "wb") as file:
         pickle.dump(snapshot(), file)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import ctypes
 import itertools
 import threading
+import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from npu_emu.errors import ErrorCode, error_suffix
 from npu_emu.native import library
 from npu_emu.runtime import devices
 from npu_emu.runtime.devices import DeviceLike
+from npu_emu.soc.profile import MOST_DEVICES
 
 _NPU = torch._C._autograd.DeviceType.PrivateUse1.value
 
@@ -27,6 +30,14 @@ _HANDLE_BASE = 0x7E0000000000
 
 _turns: defaultdict[tuple[int, int], Iterator[int]] = defaultdict(itertools.count)
 _turns_lock = threading.Lock()
+
+
+class _Blocks(threading.local):
+    def __init__(self) -> None:
+        self.open: list[StreamContext] = []
+
+
+_blocks = _Blocks()
 
 
 def _next_in_pool(device: int, pool: int, size: int) -> int:
@@ -83,6 +94,15 @@ class Stream(torch.Stream):
         event.record(self)
         return event
 
+    def __enter__(self) -> Stream:
+        block = StreamContext(self)
+        block.__enter__()
+        _blocks.open.append(block)
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        _blocks.open.pop().__exit__()
+
     def set_data_preprocess_stream(self, is_data_preprocess_stream: bool = False) -> None:
         """A hint for the host's task queue, which changes no result."""
 
@@ -112,41 +132,54 @@ class ExternalStream(Stream):
         return super().__new__(cls, stream_id=offset >> 4, device_index=index, device_type=_NPU)  # type: ignore[return-value]
 
 
+def note_host_time(step: object = None) -> None:
+    message = "An event's time is this computer's. It says nothing about the chip's speed."
+    findings.report("unverified", "torch.npu.Event.elapsed_time", message, confidence="unknown", source="npu-emu")
+
+
 class Event(torch.Event):
     """A point in a stream's work. It comes into being when it is first recorded."""
 
-    _event: torch.Event  # torch's own methods refuse an instance of a subclass as their argument
+    _time: int | None = None  # torch's own elapsed_time refuses an instance of a subclass
 
     def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Event:
-        self = super().__new__(cls, device=torch.device("npu"))
-        self._event = torch.Event(device=torch.device("npu"), enable_timing=enable_timing, blocking=blocking)
-        return self
+        return super().__new__(cls, device=torch.device("npu"), enable_timing=enable_timing, blocking=blocking)
 
     @property
     def device(self) -> torch.device | None:  # type: ignore[override]
-        return self._event.device if self.npu_event else None
+        return super().device if self.npu_event else None
 
     @property
     def npu_event(self) -> int:
-        return self._event.event_id
-
-    event_id = npu_event
+        return self.event_id
 
     def record(self, stream: torch.Stream | None = None) -> None:
-        self._event.record(current_stream() if stream is None else stream)
+        super().record(current_stream() if stream is None else stream)
+        self._time = time.perf_counter_ns()
 
     def wait(self, stream: torch.Stream | None = None) -> None:
-        self._event.wait(current_stream() if stream is None else stream)
+        super().wait(current_stream() if stream is None else stream)
 
-    def query(self) -> bool:
-        return self._event.query()
-
-    def synchronize(self) -> None:
-        self._event.synchronize()
+    def recorded_time(self) -> int:
+        """Microseconds on this computer's clock."""
+        if self._time is None:
+            message = "Event must be recorded before getting recorded timestamp."
+            raise RuntimeError(message + error_suffix("PTA", ErrorCode.INTERNAL))
+        self.synchronize()
+        note_host_time()
+        return self._time // 1000
 
     def elapsed_time(self, end_event: torch.Event) -> float:
         """Milliseconds on this computer, which say nothing about the chip."""
-        return self._event.elapsed_time(getattr(end_event, "_event", end_event))
+        if not isinstance(end_event, Event):
+            raise TypeError(f"The end of a torch.npu.Event must be one too, not {type(end_event).__name__}.")
+        if self._time is None or end_event._time is None:
+            message = "Both events must be recorded before calculating elapsed time."
+            raise RuntimeError(message + error_suffix("PTA", ErrorCode.INTERNAL))
+        self.synchronize()
+        end_event.synchronize()
+        note_host_time()
+        return (end_event._time - self._time) / 1e6
 
     def ipc_handle(self) -> bytes:
         raise findings.gap("torch.npu.Event.ipc_handle", "Sharing an event between processes is not emulated.")
@@ -207,24 +240,44 @@ def set_stream(stream: torch.Stream | None) -> None:
         raise
 
 
+def _restore(streams: Iterable[tuple[int, int]], device: int) -> None:
+    for each in streams:
+        library.call("restore_stream", *each)
+    devices.restore_device(device)
+
+
+def _current_ids(indices: Iterable[int]) -> list[tuple[int, int]]:
+    return [(index, library.call("current_stream", index)) for index in indices]
+
+
 class StreamContext:
     """Makes a stream current for a block. With `None` it does nothing."""
 
     def __init__(self, stream_ctx: torch.Stream | None) -> None:
         self.stream = stream_ctx
-        self._entered: list[tuple[int, Stream]] = []
+        self._entered: list[tuple[list[tuple[int, int]], int]] = []
 
     def __enter__(self) -> None:
         if self.stream is not None:
-            before = devices.current_device(), current_stream(self.stream.device_index)
+            device = devices.current_device()
+            before = _current_ids({device, self.stream.device_index}), device
             set_stream(self.stream)
             self._entered.append(before)
 
     def __exit__(self, *exception: Any) -> None:
         if self.stream is not None:
-            device, stream = self._entered.pop()
-            library.call("restore_stream", stream.device_index, stream.stream_id)
-            devices.restore_device(device)
+            _restore(*self._entered.pop())
+
+
+@contextmanager
+def from_the_start() -> Iterator[None]:
+    """Run a block from device 0, which every chip has, on the default streams, and then come back."""
+    before = _current_ids(range(MOST_DEVICES)), library.call("current_device")
+    _restore([(index, 0) for index, stream_id in before[0] if stream_id], 0)
+    try:
+        yield
+    finally:
+        _restore(*before)
 
 
 def stream(stream: torch.Stream | None) -> StreamContext:

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import npu_emu
-from npu_emu.api import Check, Finding, Rule, RuntimeEvent, hookimpl
+from npu_emu.api import Check, Finding, GuardRule, Rule, RuntimeEvent, hookimpl
 from support import kinds, run_python, this_line
 
 CHIP = "ascend910b"
@@ -105,6 +105,7 @@ def test_a_plugin_adds_a_chip(tmp_path):
             "'mine' failed in its check 'c'",
         ),
         ({"npu_fallback_polcy": lambda: None}, "'mine' implements.*Did you mean 'npu_fallback_policy'"),
+        ({"npu_guard": lambda: GuardRule(device_count=2.0)}, "'mine' failed.*device_count must be a whole number"),
         ({"npu_guard": lambda chip: None}, "'mine' cannot be registered"),
     ],
 )

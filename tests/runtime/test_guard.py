@@ -177,6 +177,7 @@ def test_a_plugin_sets_the_count_and_refuses_switches_on_every_road():
             lambda: torch.ones(1, device="npu:2"),
             lambda: torch.npu.set_stream(side),
             lambda: torch.npu.stream(side).__enter__(),
+            side.__enter__,
             lambda: torch.accelerator.set_stream(torch.npu.Stream(0)),
         ):
             with pytest.raises(PermissionError):
@@ -248,7 +249,8 @@ def test_lazy_start_and_the_fork_guard():
         os.environ["ASCEND_RT_VISIBLE_DEVICES"] = "0"
         assert torch.npu.device_count() == 2
         x = torch.zeros(1, device="npu")
-        assert refused(lambda: torch.npu.set_device(0)) and refused(lambda: x + 1) and refused(lambda: torch.ones(1).npu())
+        assert refused(lambda: torch.npu.set_device(0)) and refused(lambda: x + 1)
+        assert refused(lambda: torch.ones(1).npu())
         assert status(lambda: (torch.manual_seed(1), torch.ones(1) + 1, torch.npu.is_available())) == 0
         """,
         NPU_SOC="ascend910_9391",
@@ -259,9 +261,8 @@ def test_lazy_start_and_the_fork_guard():
 def test_properties():
     profile, properties = npu_emu.current_soc(), torch.npu.get_device_properties(0)
     assert (properties.name, properties.multi_processor_count) == (profile.device_name, profile.vector_cores)
-    assert repr(properties).startswith(
-        f"_NPUDeviceProperties(name='{profile.device_name}', total_memory={profile.capacity >> 20}MB, "
-    )
+    start = f"_NPUDeviceProperties(name='{profile.device_name}', total_memory={profile.capacity >> 20}MB, "
+    assert repr(properties).startswith(start) and properties.major is None
     with pytest.raises(AssertionError, match="(?s)Invalid device id.*ERR00003"):
         torch.npu.get_device_name(profile.devices)
     with pytest.raises(ValueError, match="Expected a npu device"):
@@ -285,3 +286,13 @@ def test_sync_debug_mode():
             x.sum().item()
     finally:
         torch.npu.set_sync_debug_mode(0)
+
+
+def test_use_leaves_the_streams_and_the_peaks_as_they_were():
+    torch.empty(2**20, device="npu")
+    peak = torch.npu.max_memory_allocated()
+    with npu_emu.use("ascend310b"):
+        assert torch.npu.max_memory_allocated() < peak
+        assert torch.accelerator.get_memory_info()[1] == npu_emu.current_soc().capacity
+        torch.npu.set_stream(torch.npu.Stream())
+    assert (torch.npu.current_stream().stream_id, torch.npu.max_memory_allocated()) == (0, peak)

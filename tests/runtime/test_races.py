@@ -55,7 +55,7 @@ class OrderMachine(RuleBasedStateMachine):
 
     @rule(stream=index, event=index)
     def wait_event(self, stream, event):
-        self.streams[stream].wait_event(self.events[event])
+        self.streams[stream].wait_event(self.events[event])  # each kind of stream with each kind of event
         self.before_stream[stream] |= self.before_event[event]
 
     @rule(stream=index, other=index)

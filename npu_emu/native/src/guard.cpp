@@ -207,10 +207,7 @@ NPU_EXPOSE(watch, [](int64_t signals) { watched_signals = signals, ++watch_epoch
 NPU_EXPOSE(current_device, []() -> int64_t { return current.device; });
 NPU_EXPOSE(current_stream, [](int64_t device) { return current.streams[slot(Device(kNpu, device))]; });
 NPU_EXPOSE(restore_device, [](int64_t device) { Guard().uncheckedSetDevice(Device(kNpu, device)); });
-NPU_EXPOSE(set_device, [](int64_t device) {
-  if (device >= visible_devices) tell(Signal::SetDevice, device, -1, 0, -1);
-  Guard().setDevice(Device(kNpu, device));
-});
+NPU_EXPOSE(set_device, [](int64_t device) { Guard().setDevice(Device(kNpu, existing_device(device))); });
 NPU_EXPOSE(exchange_stream, [](int64_t device, int64_t id) {
   const Stream stream(Stream::UNSAFE, Device(kNpu, slot(Device(kNpu, device))), id);
   if (stream != current_stream(device)) signal(Signal::SetStream, stream);
@@ -226,12 +223,15 @@ void signal(Signal kind, Stream stream, int64_t event) {
   if (watched(kind)) tell(kind, stream.device_index(), stream.id(), event, -1);
 }
 
-DeviceIndex resolve_device(Device device) {
+DeviceIndex existing_device(int64_t index) {
   ensure_started();
-  const DeviceIndex index = device.has_index() ? device.index() : current.device;
-  if (index != current.device) return c10::DeviceGuard(device).current_device().index();
   if (C10_UNLIKELY(index >= visible_devices)) tell(Signal::SetDevice, index, -1, 0, -1);
   return index;
+}
+
+DeviceIndex resolve_device(Device device) {
+  const DeviceIndex index = existing_device(device.has_index() ? device.index() : current.device);
+  return index == current.device ? index : c10::DeviceGuard(device).current_device().index();
 }
 
 void synchronize_stream(Stream stream) {

@@ -44,6 +44,9 @@ inline void ensure_started() {
   if (C10_UNLIKELY(!started.load(std::memory_order_acquire))) ask("start");
 }
 
+// Starts the device, and has Python raise if there is none of this index.
+DeviceIndex existing_device(int64_t index);
+
 // The index that a device argument means, once the guard has allowed going there.
 DeviceIndex resolve_device(Device device);
 

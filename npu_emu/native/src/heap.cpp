@@ -79,11 +79,24 @@ void move(StatArray& stat, const Pool& pool, int64_t by) {
   move(stat[pool.small ? 1 : 2], by);
 }
 
+constexpr int64_t DeviceStats::* kTotals[] = {&DeviceStats::num_alloc_retries, &DeviceStats::num_ooms,
+                                              &DeviceStats::num_device_alloc, &DeviceStats::num_device_free};
+
+std::vector<c10::CachingAllocator::Stat*> counters_of(DeviceStats& s) {
+  std::vector counters{&s.oversize_allocations, &s.oversize_segments};
+  for (auto* group : {&s.allocation, &s.segment, &s.inactive_split, &s.allocated_bytes, &s.reserved_bytes,
+                      &s.inactive_split_bytes, &s.requested_bytes}) {
+    for (auto& counter : *group) counters.push_back(&counter);
+  }
+  return counters;
+}
+
 struct Heap {
   std::map<std::tuple<StreamId, int64_t, bool>, Pool> pools;
   std::map<size_t, Segment> segments;
   std::deque<Trace> history;
   DeviceStats stats;
+  std::vector<DeviceStats> set_aside;
   size_t next_address = size_t{1} << 44;
   double fraction = 1;
   int64_t split_blocks = 0, split_bytes = 0;  // changes not yet in `stats`, which takes the net of a step
@@ -225,9 +238,9 @@ struct Heap {
 
   void give_back(Block* block) {
     const Block was{block->segment, block->address, block->size, block->requested};
+    const Site site = std::move(block->site);  // of the allocation: a free may come where the GIL cannot be taken
     block->allocated = false;
     block->requested = 0;
-    block->site = nullptr;
     if (block->next && !block->next->allocated) {
       unlist(block->next);
       absorb_next(block);
@@ -239,8 +252,8 @@ struct Heap {
     }
     list(block);
     account(was, -1);
-    trace("free_requested", was.address, was.requested, *was.segment->pool);
-    trace("free_completed", was.address, was.requested, *was.segment->pool);
+    trace("free_requested", was.address, was.requested, *was.segment->pool, site);
+    trace("free_completed", was.address, was.requested, *was.segment->pool, site);
     if (!sizes.caching) shrink(0);
   }
 };
@@ -315,7 +328,28 @@ NPU_EXPOSE(heap_set_fraction, [](int64_t device, double fraction) {
   heap_of(device).fraction = fraction;
 });
 NPU_EXPOSE(heap_empty_cache, [] { empty_cache(); });
-NPU_EXPOSE(heap_reset_peaks, [](int64_t device) { reset_statistics(device, true); });
+NPU_EXPOSE(heap_set_statistics_aside, [] {
+  for (int device = 0; device < kDeviceSlots; ++device) {
+    const DeviceStats outer = statistics(device);
+    for (const bool peaks : {true, false}) reset_statistics(device, peaks);
+    Lock lock(state_mutex());
+    heap_of(device).set_aside.push_back(outer);
+  }
+});
+NPU_EXPOSE(heap_merge_statistics, [] {
+  Lock lock(state_mutex());
+  for (int device = 0; device < kDeviceSlots; ++device) {
+    Heap& heap = heap_of(device);
+    const auto inner = counters_of(heap.stats), outer = counters_of(heap.set_aside.back());
+    for (size_t i = 0; i < inner.size(); ++i) {
+      inner[i]->peak = std::max(inner[i]->peak, outer[i]->peak);
+      inner[i]->allocated += outer[i]->allocated;
+      inner[i]->freed += outer[i]->freed;
+    }
+    for (const auto total : kTotals) heap.stats.*total += heap.set_aside.back().*total;
+    heap.set_aside.pop_back();
+  }
+});
 NPU_EXPOSE(heap_fraction, [](int64_t device) { return heap_of(device).fraction; });
 NPU_EXPOSE(heap_describe, [](int64_t device) { return describe(device); });
 NPU_EXPOSE(heap_keep_history, [](int64_t length, bool sites) {
@@ -399,15 +433,9 @@ DeviceStats statistics(DeviceIndex device) {
 
 void reset_statistics(DeviceIndex device, bool peaks) {
   Lock lock(state_mutex());
-  DeviceStats& s = heap_of(device).stats;
-  const auto reset = [&](auto& stat) { peaks ? stat.reset_peak() : stat.reset_accumulated(); };
-  for (auto* group : {&s.allocation, &s.segment, &s.inactive_split, &s.allocated_bytes, &s.reserved_bytes,
-                      &s.inactive_split_bytes, &s.requested_bytes}) {
-    for (auto& stat : *group) reset(stat);
-  }
-  reset(s.oversize_allocations);
-  reset(s.oversize_segments);
-  if (!peaks) s.num_alloc_retries = s.num_ooms = s.num_device_alloc = s.num_device_free = 0;
+  DeviceStats& stats = heap_of(device).stats;
+  for (auto* counter : counters_of(stats)) peaks ? counter->reset_peak() : counter->reset_accumulated();
+  for (const auto total : kTotals) stats.*total = peaks ? stats.*total : 0;
 }
 
 }  // namespace npu_emu::heap

@@ -69,11 +69,13 @@ struct Allocator final : c10::DeviceAllocator {
   void emptyCache(c10::MempoolId_t) override { heap::empty_cache(); }
   void recordStream(const c10::DataPtr& data, Stream stream) override { order::record_stream(memory_of(data), stream); }
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex device) override {
-    return heap::statistics(device);
+    return heap::statistics(existing_device(device));
   }
-  void resetAccumulatedStats(DeviceIndex device) override { heap::reset_statistics(device, false); }
-  void resetPeakStats(DeviceIndex device) override { heap::reset_statistics(device, true); }
-  std::pair<size_t, size_t> getMemoryInfo(DeviceIndex device) override { return heap::free_and_total(device); }
+  void resetAccumulatedStats(DeviceIndex device) override { heap::reset_statistics(existing_device(device), false); }
+  void resetPeakStats(DeviceIndex device) override { heap::reset_statistics(existing_device(device), true); }
+  std::pair<size_t, size_t> getMemoryInfo(DeviceIndex device) override {
+    return heap::free_and_total(existing_device(device));
+  }
 };
 
 // Both factories end in dtype, layout, device and pin_memory, starting at `options`.
