@@ -28,8 +28,8 @@ IMPLICIT = "CompositeImplicitAutograd"
 EXPLICIT = "CompositeExplicitAutograd"
 STRUCTURED = "CompositeExplicitAutogradNonFunctional"
 
-# torch's derivative needs an operator that the chip lacks, so torch_npu registers its kernel above autograd.
-_DERIVATIVE_REPLACED = {"aten::_thnn_fused_gru_cell"}
+# torch's derivative needs an operator or a dtype that the chip lacks, so torch_npu brings its own.
+_DERIVATIVE_REPLACED = {"aten::_thnn_fused_gru_cell", "aten::renorm"}
 
 
 def has_kernel(name: str, key: str) -> bool:

@@ -24,6 +24,7 @@ _LACKS_DTYPE = re.compile(
     r"not implemented for '|Low precision dtypes not supported|Unsupported dtype|Promotion for .* is not supported"
     r"|doesn't support tensors of type|could not infer output dtype"
 )
+_WANTS_INT64_OR_BOOL = re.compile(r"\b(Long|long tensor|LongTensor|int64|BoolTensor)\b")
 _HALF = (torch.float16, torch.bfloat16)
 
 # These pick elements, so their dtype is their meaning.
@@ -137,9 +138,52 @@ def _widened(op: Operator, narrow: torch.dtype, complaint: str) -> Kernel:
     return kernel
 
 
+@cache
+def _with_selector(op: Operator, name: str, dtype: torch.dtype) -> Kernel:
+    def kernel(*positional: Any, **keywords: Any) -> Any:
+        arguments = dict(zip(op.arguments, positional, strict=False)) | keywords
+        result = operators.overload(op.name)(**arguments | {name: arguments[name].to(dtype)})
+        return result.to(arguments[name].dtype) if name == "self" else result
+
+    return kernel
+
+
+def _converting_selector(op: Operator, rule: Rule, arguments: Mapping[str, Any]) -> Kernel | None:
+    """The chip takes narrower indices and class labels than torch's int64, and masks of bytes."""
+    for name in ["self"] if op.name == "aten::one_hot" else ["index", "indices", "target", "mask"]:
+        tensor, wanted = arguments.get(name), torch.bool if name == "mask" else torch.int64
+        if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.uint8):
+            continue
+        # A backward operator gets what its forward one took, and some `index_fill` kernels read any index on the host.
+        if "_backward" in op.name or "index_fill" in op.name or _is_taken(rule, {name: tensor}, tensor.dtype):
+            return _with_selector(op, name, wanted)
+    return None
+
+
+@cache
+def _softmax_in_float(op: Operator) -> Kernel:
+    def kernel(*arguments: Any, **keywords: Any) -> Any:
+        if "_backward" in op.name:
+            return operators.overload(op.name)(*arguments[:-1], torch.float32).to(arguments[-1])
+        return operators.overload(op.name)(arguments[0].float(), arguments[1], False, **keywords)
+
+    return kernel
+
+
+def _is_half_to_float(op: Operator, arguments: Mapping[str, Any]) -> bool:
+    """Softmax of a half type with a float32 result, or its gradient."""
+    if op.name.endswith("softmax_backward_data"):
+        return arguments["input_dtype"] in _HALF and arguments["grad_output"].dtype == torch.float32
+    return bool(arguments.get("half_to_float")) and arguments["self"].dtype in _HALF
+
+
 def _widening(op: Operator, rule: Rule, arguments: Mapping[str, Any], message: str) -> Kernel | None:
-    if op.layout != "dense" or not op.name.startswith("aten::") or not _LACKS_DTYPE.search(message):
+    if op.layout != "dense" or not op.name.startswith("aten::"):
         return None
+    if _is_half_to_float(op, arguments):
+        return _softmax_in_float(op)
+    if not _LACKS_DTYPE.search(message):
+        return _converting_selector(op, rule, arguments) if _WANTS_INT64_OR_BOOL.search(message) else None
     present = {_dtype_of(item): None for name, item in _items(arguments) if name not in _SELECTORS}
     candidates = [dtype for dtype in present if dtype is not None and _wider(dtype)]
     named = [dtype for dtype in candidates if re.search(rf"\b{library.call('dtype_name', dtype)}\b", message)]

@@ -86,6 +86,7 @@ CASES = {
     "nanmean.out": lambda: (into(lambda x, out: torch.nanmean(x, 0, out=out)), torch.randn(3, 2)),
     "one_hot": lambda: (functional.one_hot, torch.tensor([0, 2])),
     "pdist": lambda: (torch.pdist, leaf(4, 3)),
+    "renorm": lambda: (lambda x: x.renorm(2, -1, 1.5), leaf(3, 8)),
     "repeat_interleave.self_Tensor": lambda: (torch.repeat_interleave, leaf(3), torch.tensor([1, 0, 2])),
     "repeat_interleave.self_int": lambda: (lambda x: x.repeat_interleave(2, 0), leaf(3)),
     "scaled_dot_product_attention": lambda: (

@@ -6,6 +6,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import npu_emu
+from device.comparing import leaf, same_as_cpu
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +53,28 @@ def test_indices_keep_their_dtype():
     assert (indices.dtype, indices.tolist()) == (torch.int64, [1, 0])
     assert (x.nonzero().dtype, x.nonzero().tolist()) == (torch.int64, [[0], [1]])
     assert (x > x.flip(0)).tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        functional.cross_entropy,
+        lambda x, index: functional.nll_loss(x.view(1, 4, 2, 2), index.view(1, 2, 2)),
+        lambda x, index: x.index_copy(0, index, x * 2),
+        lambda x, index: x.index_fill(0, index[:2], 7),
+        lambda x, index: x.take(index),
+        lambda x, index: x * functional.one_hot(index, 4),
+    ],
+)
+def test_int32_serves_for_indices_and_labels(function):
+    index = torch.tensor([2, 0, 3, 1], dtype=torch.int32)
+    same_as_cpu(function, leaf(4, 4), index, reference=lambda x, index: function(x, index.long()))
+
+
+@pytest.mark.parametrize("function", [torch._softmax, torch._log_softmax])
+def test_softmax_from_half_to_float(function):
+    x = leaf(3, 4, dtype=torch.float16)
+    same_as_cpu(lambda x: function(x, 1, True), x, reference=lambda x: function(x.float(), 1, False))
 
 
 def test_a_mask_stays_a_mask():

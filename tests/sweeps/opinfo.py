@@ -12,10 +12,10 @@ import warnings
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 import npu_emu
-from sweeps.rounding import compare, host_numerics
+from sweeps.rounding import compare, copy_to, host_numerics, sums_in_float32
 
 SAMPLES = 5
 WORST_FIRST = ["gap", "wrong", "refused", "right", "untested"]
@@ -26,27 +26,6 @@ UNINITIALISED |= {"resize_", "resize_as_"}
 
 # torch wants these arguments on the CPU whatever the device.
 HOST_ARGUMENTS = {"tensor_split": 1}
-
-
-def copy_to(device, tree):
-    """Copies whole storages, so that strides, offsets and aliasing survive."""
-    storages = {}
-
-    def copy(value):
-        if isinstance(value, str | torch.device) and str(value) == "cpu":
-            return device
-        if not isinstance(value, torch.Tensor):
-            return value
-        if value.layout != torch.strided:
-            return value.detach().to(device, copy=True).requires_grad_(value.requires_grad)
-        storage = value.untyped_storage()
-        if storage._cdata not in storages:
-            storages[storage._cdata] = torch.empty(0, dtype=torch.uint8).set_(storage).to(device, copy=True)
-        result = torch.empty(0, dtype=value.dtype, device=device)
-        result.set_(storages[storage._cdata].untyped_storage(), value.storage_offset(), value.shape, value.stride())
-        return (result.conj() if value.is_conj() else result).requires_grad_(value.requires_grad)
-
-    return tree_map(copy, tree)
 
 
 def run(op, sample, device, gradients):
@@ -67,10 +46,16 @@ def run(op, sample, device, gradients):
     return torch.autograd.grad(outputs, inputs, weights, allow_unused=True)
 
 
+def widen(value):
+    return value.float() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+
+
 def judge_sample(op, sample, gradients):
     before = torch.manual_seed(1).get_state()
     try:
         expected = run(op, sample, "cpu", gradients)
+        if sums_in_float32(op.name, expected):
+            expected = run(op, sample.transform(widen), "cpu", gradients).to(expected.dtype)
     except Exception:
         return "untested", ""
     # Some operators are wrapped so that they put the generator back, and a second run would not show them up.

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch
-from torch.utils._pytree import tree_flatten
+from torch.utils._pytree import tree_flatten, tree_map
 
 import npu_emu
 
@@ -13,6 +13,27 @@ import npu_emu
 HF32 = 2e-3  # both factors keep 11 bits of mantissa
 TANH_GELU = 1e-3  # the formula is off by up to 4.8e-4, and its slope by 8.7e-4
 NETWORK = 1e-2  # a few layers of both, relative to the norm of all results
+
+
+def copy_to(device, tree):
+    """Copies whole storages, so that strides, offsets and aliasing survive."""
+    storages = {}
+
+    def copy(value):
+        if isinstance(value, str | torch.device) and str(value) == "cpu":
+            return device
+        if not isinstance(value, torch.Tensor):
+            return value
+        if value.layout != torch.strided:
+            return value.detach().to(device, copy=True).requires_grad_(value.requires_grad)
+        storage = value.untyped_storage()
+        if storage._cdata not in storages:
+            storages[storage._cdata] = torch.empty(0, dtype=torch.uint8).set_(storage).to(device, copy=True)
+        result = torch.empty(0, dtype=value.dtype, device=device)
+        result.set_(storages[storage._cdata].untyped_storage(), value.storage_offset(), value.shape, value.stride())
+        return (result.conj() if value.is_conj() else result).requires_grad_(value.requires_grad)
+
+    return tree_map(copy, tree)
 
 
 @contextmanager
@@ -28,12 +49,28 @@ def allowance(name, dtype):
     return HF32 if "conv" in name and dtype in (torch.float32, torch.complex64) else 0
 
 
+def sums_in_float32(name, result):
+    """torch's half-precision kernels for these round partial sums. The cube unit rounds once, at the end."""
+    return ("conv" in name or name == "addbmm") and getattr(result, "dtype", None) in (torch.float16, torch.bfloat16)
+
+
+def as_on_the_chip(name, ours, theirs):
+    """The CPU's result in the dtype that upstream's source gives it, or None for a mask that no CPU result matches."""
+    if name in ("double", "to", "float_power") and (ours.dtype, theirs.dtype) == (torch.float32, torch.float64):
+        return theirs.float()
+    if "max_pool" in name and theirs.dtype == torch.int64 and ours.dtype in (torch.int8, torch.int32):
+        return theirs.int() if ours.dtype == torch.int32 else None
+    return theirs
+
+
 def compare(actual, expected, name, *, values=True):
     (actual, structure), (expected, expected_structure) = tree_flatten(actual), tree_flatten(expected)
     assert structure == expected_structure
     for ours, theirs in zip(actual, expected, strict=True):
         if not isinstance(theirs, torch.Tensor):
             assert ours == theirs or (ours != ours and theirs != theirs), f"{ours} is not {theirs}"
+            continue
+        if (theirs := as_on_the_chip(name, ours, theirs)) is None:
             continue
         assert (ours.shape, ours.dtype, ours.layout) == (theirs.shape, theirs.dtype, theirs.layout), (
             f"{ours.dtype}{list(ours.shape)} is not {theirs.dtype}{list(theirs.shape)}"

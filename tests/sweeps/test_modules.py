@@ -5,16 +5,22 @@ from functools import partial
 
 import pytest
 import torch
+from hypothesis import settings
 
 from device.comparing import tensors, with_gradients
-from sweeps.opinfo import copy_to
-from sweeps.rounding import against_cpu
+from sweeps.rounding import against_cpu, copy_to
 
 pytestmark = [pytest.mark.sweep, pytest.mark.per_chip, pytest.mark.filterwarnings("ignore")]
 
 SAMPLES = 4
 
-FALLBACKS = {}
+# The chip's table has none of these overloads.
+FALLBACKS = {
+    "nn.FractionalMaxPool2d": {"fractional_max_pool2d.output", "fractional_max_pool2d_backward.grad_input"},
+    "nn.FractionalMaxPool3d": {"fractional_max_pool3d.output", "fractional_max_pool3d_backward"},
+    "nn.HuberLoss": {"huber_loss", "huber_loss_backward.out"},
+    "nn.MultiMarginLoss": {"multi_margin_loss", "multi_margin_loss_backward"},
+}
 
 
 def run(module, arguments, device):
@@ -36,6 +42,7 @@ def is_random(module):
 def test_modules_match_the_cpu(capsys):
     from torch.testing._internal.common_modules import module_db
 
+    settings.load_profile("quick")  # that import loads torch's own
     failures, fallbacks = {}, {}
     for info in module_db:
         samples = info.module_inputs_func(info, device="cpu", dtype=torch.float32, requires_grad=True, training=True)
@@ -52,4 +59,4 @@ def test_modules_match_the_cpu(capsys):
     with capsys.disabled():
         print(f"\nModuleInfo: {len(module_db)} modules, {len(failures)} failed")
     assert not failures, "\n".join(f"{name}: {error}" for name, error in failures.items())
-    assert fallbacks == FALLBACKS, fallbacks
+    assert fallbacks == FALLBACKS, str(fallbacks)

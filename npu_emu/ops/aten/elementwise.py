@@ -1,7 +1,8 @@
-"""Elementwise operators."""
+"""Operators that scale a tensor."""
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from npu_emu.ops.aten._common import accumulating
@@ -11,3 +12,19 @@ from npu_emu.ops.registry import kernel
 @kernel("aten::_masked_scale")
 def _masked_scale(tensor: Tensor, mask: Tensor, scale: float) -> Tensor:
     return (accumulating(tensor) * mask * scale).to(tensor.dtype)
+
+
+@kernel("aten::renorm")
+def _renorm(tensor: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    """Autograd differentiates this through its pieces, since torch's formula computes in float64."""
+    if p <= 0:
+        raise RuntimeError("renorm: non-positive-norm not supported")
+    if maxnorm < 0:
+        raise RuntimeError(f"renorm: expected maxnorm to be >= 0 but got {maxnorm}")
+    if tensor.dim() < 2:
+        raise RuntimeError(f"renorm: input needs at least 2 dimensions, got {tensor.dim()} dimensions")
+    others = list(range(tensor.dim()))
+    del others[dim]
+    wide = tensor if tensor.is_complex() else accumulating(tensor)
+    norm = torch.linalg.vector_norm(wide, p, others, keepdim=True)
+    return (wide * torch.where(norm > maxnorm, maxnorm / (norm + 1e-7), 1)).to(tensor.dtype)
