@@ -51,6 +51,11 @@ def test_map_location_chooses_the_device_and_views_stay_views(location, device):
         assert column.tolist() == [0, 0, 0]
 
 
+@pytest.mark.parametrize(("rank", "name"), [(2, "ND"), (4, "NCHW"), (5, "NCDHW")])
+def test_a_loaded_tensor_has_the_base_format_of_its_rank(rank, name):
+    assert torch_npu.get_npu_format(torch.load(saved(torch.ones([2] * rank).npu()))).name == name
+
+
 def test_a_checkpoint_opens_on_plain_torch(tmp_path):
     model = torch.nn.Linear(2, 2).npu()
     torch.save(model.state_dict(), tmp_path / "model.pt")

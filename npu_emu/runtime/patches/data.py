@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from npu_emu import findings
+from npu_emu.native import library
+from npu_emu.ops.layouts import Format
 from npu_emu.runtime import devices
 from npu_emu.runtime.patches.tools import around
 
@@ -38,6 +40,15 @@ def _write_file(original: Callable[..., None], self: torch.UntypedStorage, *argu
         findings.report("error", "torch.save", message, source=_LEGACY_SOURCE, advice=advice)
         raise RuntimeError(message)
     original(self, *arguments)
+
+
+def _rebuild_tensor(original: Callable[..., Tensor], *arguments: Any, **keywords: Any) -> Tensor:
+    """A base format follows from the rank and is not saved, but a loaded storage arrives as flat bytes."""
+    tensor = original(*arguments, **keywords)
+    loaded = type(tensor) is Tensor and tensor.device.type == "npu" and not library.call("has_internal_format", tensor)
+    if loaded and tensor.nbytes == tensor.untyped_storage().nbytes():
+        library.call("set_storage_layout", tensor, Format.UNDEFINED.value, tensor.dim(), False)
+    return tensor
 
 
 def rebuild_old_tensor(
@@ -81,6 +92,7 @@ def install() -> None:
     for storage in (torch.UntypedStorage, torch.TypedStorage):
         around(storage, "__reduce__", _reduce_storage)
     around(torch.UntypedStorage, "_write_file", _write_file)
+    around(torch._utils, "_rebuild_tensor", _rebuild_tensor)
     torch.serialization.add_safe_globals([(rebuild_old_tensor, "torch_npu.utils.storage._rebuild_npu_tensor")])
     around(torch.utils.dlpack, "from_dlpack", _from_dlpack)
     torch.from_dlpack = torch.utils.dlpack.from_dlpack
