@@ -188,7 +188,7 @@ def _widening(op: Operator, rule: Rule, arguments: Mapping[str, Any], message: s
     candidates = [dtype for dtype in present if dtype is not None and _wider(dtype)]
     named = [dtype for dtype in candidates if re.search(rf"\b{library.call('dtype_name', dtype)}\b", message)]
     narrow = next((dtype for dtype in named or candidates if _is_taken(rule, arguments, dtype)), None)
-    return narrow and _widened(op, narrow, message)
+    return None if narrow is None else _widened(op, narrow, message)
 
 
 @library.handler("rescue")

@@ -6,7 +6,7 @@ from npu_emu.api import ErrorCode, Operator, Profile, Rule, Settings, error_suff
 
 _CATCH_ALL = "Ascend/pytorch: torch_npu/csrc/aten/VariableFallbackKernel.cpp"
 _CSR_REDUCTIONS = "Ascend/pytorch: torch_npu/csrc/aten/ops/SparseCsrReductionFallbackKernelNpu.cpp"
-_ADVICE = "Each call copies its tensors to the host and back. Use an operator that the chip runs, or keep it out of hot loops."
+_ADVICE = "Each call copies to the host and back. Use an operator that the chip runs, or keep it out of hot loops."
 _BACKENDS = {"sparse_csr": "SparseCsrnpu", "quantized": "Quantizednpu", "nested": "NestedTensornpu"}
 
 
@@ -60,9 +60,10 @@ def npu_fallback_policy(op: Operator, profile: Profile, settings: Settings) -> R
         return _on_cpu(
             op,
             settings,
-            route="explicit CPU kernel because torch_npu currently provides only a CPU implementation for this Sparse CSR reduction",
-            warning="CPU fallback is allowed because TORCH_NPU_FALLBACK_CPU_DISABLE=0. Since the NPU interface does not "
-            f"support operator '{op.name}', the operator will fall back to CPU.",
+            route="explicit CPU kernel because torch_npu currently provides only a CPU implementation "
+            "for this Sparse CSR reduction",
+            warning="CPU fallback is allowed because TORCH_NPU_FALLBACK_CPU_DISABLE=0. Since the NPU interface "
+            f"does not support operator '{op.name}', the operator will fall back to CPU.",
             source=_CSR_REDUCTIONS,
         )
     added = _names(op, profile.native_operators)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from npu_emu import findings
 from npu_emu.ops.registry import kernel
+from npu_emu.rules import Kernel
 
 _MX_BLOCK = 32  # elements that share one float8_e8m0fnu scale
 _FLOAT_BLOCK = 128
@@ -37,12 +40,6 @@ def _product(op: str, left: Tensor, right: Tensor, left_scale: Tensor, right_sca
     if left.dim() != 2 or right.dim() != 2 or left.shape[1] != right.shape[0]:
         raise RuntimeError(f"mat_a and mat_b shapes cannot be multiplied ({list(left.shape)} and {list(right.shape)})")
     return _dequantise(op, left, left_scale, right=False) @ _dequantise(op, right, right_scale, right=True)
-
-
-def _single(op: str, scales: list[Tensor], swizzles: list[int], contraction_dim: list[int]) -> Tensor:
-    if len(scales) != 1 or any(swizzles) or list(contraction_dim) not in ([], [1, 0], [-1, -2]):
-        raise findings.gap(op, "Two levels of scales, swizzled scales and `contraction_dim` are not emulated.")
-    return scales[0]
 
 
 @kernel("aten::_scaled_mm")
@@ -89,43 +86,18 @@ def _scaled_grouped_mm(
     return result
 
 
-@kernel("aten::_scaled_mm_v2")
-def _scaled_mm_v2(
-    left: Tensor,
-    right: Tensor,
-    left_scales: list[Tensor],
-    left_recipes: list[int],
-    left_swizzles: list[int],
-    right_scales: list[Tensor],
-    right_recipes: list[int],
-    right_swizzles: list[int],
-    bias: Tensor | None,
-    out_dtype: torch.dtype | None,
-    contraction_dim: list[int],
-    use_fast_accum: bool,
-) -> Tensor:
-    """The recipes add nothing: the chip tells them from the shapes of the scales."""
-    left_scale = _single("aten::_scaled_mm_v2", left_scales, left_swizzles, contraction_dim)
-    right_scale = _single("aten::_scaled_mm_v2", right_scales, right_swizzles, contraction_dim)
-    return _scaled_mm(left, right, left_scale, right_scale, bias, None, out_dtype, use_fast_accum)
+def _second_version(op: str, first: Kernel) -> None:
+    """Its recipes add nothing: the chip tells them from the shapes of the scales."""
+
+    @kernel(op)
+    def compute(left: Tensor, right: Tensor, *rest: Any) -> Tensor:
+        left_scales, _, left_swizzles, right_scales, _, right_swizzles = rest[:6]
+        *offs_and_bias, out_dtype, contraction_dim, use_fast_accum = rest[6:]
+        plain = len(left_scales) == len(right_scales) == 1 and not any([*left_swizzles, *right_swizzles])
+        if not plain or list(contraction_dim) not in ([], [1, 0], [-1, -2]):
+            raise findings.gap(op, "Two levels of scales, swizzled scales and `contraction_dim` are not emulated.")
+        return first(left, right, *left_scales, *right_scales, *offs_and_bias, None, out_dtype, use_fast_accum)
 
 
-@kernel("aten::_scaled_grouped_mm_v2")
-def _scaled_grouped_mm_v2(
-    left: Tensor,
-    right: Tensor,
-    left_scales: list[Tensor],
-    left_recipes: list[int],
-    left_swizzles: list[int],
-    right_scales: list[Tensor],
-    right_recipes: list[int],
-    right_swizzles: list[int],
-    offs: Tensor | None,
-    bias: Tensor | None,
-    out_dtype: torch.dtype | None,
-    contraction_dim: list[int],
-    use_fast_accum: bool,
-) -> Tensor:
-    left_scale = _single("aten::_scaled_grouped_mm_v2", left_scales, left_swizzles, contraction_dim)
-    right_scale = _single("aten::_scaled_grouped_mm_v2", right_scales, right_swizzles, contraction_dim)
-    return _scaled_grouped_mm(left, right, left_scale, right_scale, offs, bias, None, out_dtype, use_fast_accum)
+_second_version("aten::_scaled_mm_v2", _scaled_mm)
+_second_version("aten::_scaled_grouped_mm_v2", _scaled_grouped_mm)
