@@ -182,6 +182,14 @@ def test_an_absent_optional_tensor_reaches_the_checks():
         same_as_cpu(torch.nn.functional.multi_margin_loss, leaf(3, 4), torch.tensor([0, 1, 2]))
 
 
+def test_a_saturating_chip_looks_only_at_its_own_results():
+    with npu_emu.use("ascend310b"):
+        x = torch.tensor([[1.0, 2.0], [3.0, 5.0]], device="npu", requires_grad=True)
+        assert torch.ones_like(x, device="meta").is_meta
+        torch.nn.functional.batch_norm(x, None, None, training=True).backward(torch.full_like(x, float("inf")))
+        assert x.grad.isfinite().all()
+
+
 @pytest.mark.parametrize(
     "view",
     [

@@ -20,7 +20,11 @@ class HostCall final : public Admission {
   Stack run() {
     const int64_t kernel = admit_call(entry_, rule_, arguments_);
     Stack lent = lend();
-    if (!device_.is_privateuseone()) return compute(entry_, rule_, kernel, lent);  // the results stay on the host
+    if (!device_.is_privateuseone()) {  // the results are for another device, so the chip's numerics do not apply
+      Rule plain = rule_;
+      plain.flags &= ~Rule::ScanResults;
+      return compute(entry_, plain, kernel, lent);
+    }
 
     const Stream stream = current_stream(device_.index());
     const auto graph = capture::of(stream);
@@ -56,6 +60,11 @@ class HostCall final : public Admission {
     lent.reserve(arguments_.size());
     for (size_t i = 0; i < arguments_.size(); ++i) {
       const bool written = entry_.written[i], single = arguments_[i].isTensor();
+      if (single && !arguments_[i].toTensor().defined() &&
+          entry_.op.schema().arguments()[i].type()->kind() == c10::TypeKind::OptionalType) {
+        lent.emplace_back();  // autograd's way of saying None
+        continue;
+      }
       lent.push_back(map_tensors(arguments_[i], [&](const Tensor& tensor) {
         if (!tensor.is_privateuseone()) {
           has_host_tensor_ = true;
