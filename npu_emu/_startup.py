@@ -31,6 +31,7 @@ def register_kernels(session: Session) -> None:
     session.kernels = dict(KERNELS)
     # Every implementation writes to the same mapping, so the highest rank must go last.
     session.plugins.call_lowest_first("npu_register_ops", kernels=session.kernels, profile=session.profile)
+    session.plugin_kernels = {name for name, kernel in session.kernels.items() if kernel is not KERNELS.get(name)}
 
 
 def _install() -> None:

@@ -1,7 +1,7 @@
 """All that a plugin sees. Importing it does not import torch."""
 
 from npu_emu.config import Settings
-from npu_emu.errors import ErrorCode, NotEmulatedError, acl_error, error_suffix
+from npu_emu.errors import ErrorCode, NotEmulatedError, ProfileError, acl_error, error_suffix
 from npu_emu.findings import Finding
 from npu_emu.hookspecs import hookimpl
 from npu_emu.rules import Arithmetic, Call, Check, GuardRule, Kernel, Mixing, Operator, Rule, RuntimeEvent
@@ -26,6 +26,7 @@ __all__ = [
     "NotEmulatedError",
     "Operator",
     "Profile",
+    "ProfileError",
     "Rule",
     "RuntimeEvent",
     "Settings",

@@ -45,7 +45,7 @@ _listeners: list[Listener] = []
 _lock = threading.RLock()
 
 on_listening_change: list[Callable[[], None]] = []
-"""Called when the first listener comes or the last one goes, since some work is done only for listeners."""
+"""Called when a listener comes or goes, since some work is done only for listeners."""
 
 
 def listening() -> bool:
@@ -54,11 +54,10 @@ def listening() -> bool:
 
 def set_listener(listener: Listener, *, on: bool) -> None:
     with _lock:
-        before = listening()
-        if on != (listener in _listeners):
-            _listeners.append(listener) if on else _listeners.remove(listener)
-        changed = before != listening()
-    for react in on_listening_change if changed else ():
+        if on == (listener in _listeners):
+            return
+        _listeners.append(listener) if on else _listeners.remove(listener)
+    for react in on_listening_change:
         react()
 
 

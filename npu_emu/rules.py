@@ -126,6 +126,8 @@ class Check:
     """
     only_notes: bool = False
     """Set this if `judge` does nothing but leave findings. It is then skipped while nobody listens."""
+    once: bool = False
+    """For a finding about the operator itself, whatever the call: judge only the first call that a listener sees."""
 
     source: str | None = None
     confidence: Confidence | None = None

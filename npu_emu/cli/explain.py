@@ -75,7 +75,7 @@ def _lines(session: sessions.Session, op: Operator) -> list[str]:
         lines.append("is not emulated: a call raises NotEmulatedError")
     for name, check in rule.checks.items():
         lines += [f"{name}: {check.summary or 'a check of the arguments'} {_credit(check)}"] if check else []
-    return lines + [f"{answer.summary} {_credit(answer)}" for answer in constraints if getattr(answer, "summary", None)]
+    return lines + [f"{answer.summary} {_credit(answer)}" for answer in constraints if answer.summary]
 
 
 def _chips(options: Namespace) -> list[str]:

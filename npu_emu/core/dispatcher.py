@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,6 +15,8 @@ from npu_emu.core.session import Session
 from npu_emu.errors import NotEmulatedError, ProfileError, did_you_mean
 from npu_emu.native import library
 from npu_emu.rules import Call, Check, Kernel, Operator, Refusal, Rule, merge
+
+_Result = TypeVar("_Result")
 
 EntryId = tuple[str, str]
 """How the native layer names an operator: its overload and the dispatch key of its CPU kernel."""
@@ -38,7 +40,9 @@ def answers(session: Session, op: Operator) -> list[Rule]:
 def rule_for(session: Session, op: Operator) -> Rule:
     if (rule := session.rules.get(op)) is None:
         registered = Rule(kernel=session.kernels.get(op.name) if op.layout == "dense" else None)
-        rule = session.rules[op] = merge(Rule, [*answers(session, op), registered])
+        # A kernel of ours is only a default, but one that a plugin registers replaces any other.
+        overriding = [registered] if op.name in session.plugin_kernels else []
+        rule = session.rules[op] = merge(Rule, [*overriding, *answers(session, op), registered])
     return rule
 
 
@@ -52,12 +56,21 @@ def _lacks_kernel(op: Operator, rule: Rule) -> bool:
     )
 
 
+_noted: set[tuple[Operator, str]] = set()
+"""The `once` checks that have run since the last listener came."""
+
+
+def _is_due(op: Operator, name: str, check: Check | None) -> bool:
+    return bool(check and (findings.listening() or not check.only_notes) and (op, name) not in _noted)
+
+
 @library.handler("rule")
 def _encoded_rule(entry: EntryId) -> tuple[Any, ...]:
     sessions.start()
     session, op = sessions.current(), operator_of(entry)
     rule = rule_for(session, op)
     must_tell = (rule.where == "cpu" and findings.listening()) or (rule.warning and rule.warning not in session.warned)
+    rule = replace(rule, checks={name: check for name, check in rule.checks.items() if _is_due(op, name, check)})
     return encoding.encode(op, rule, inspect=bool(rule.where == "nowhere" or must_tell or _lacks_kernel(op, rule)))
 
 
@@ -86,7 +99,7 @@ def _applies(check: Check, call: Call) -> bool:
 
 def _judge(name: str, check: Check, call: Call) -> Kernel | None:
     try:
-        return check.judge(replace(call, _evidence=check)) if _applies(check, call) else None
+        return check.judge(replace(call, _evidence=check))
     except (Refusal, NotEmulatedError):
         raise
     except Exception as error:
@@ -97,27 +110,57 @@ def _inspect(session: Session, op: Operator, values: Sequence[Any]) -> Kernel | 
     rule = rule_for(session, op)
     call = Call(op, encoding.decode(op, values), session.warn, rule)
     if rule.where == "nowhere":
-        call.refuse(rule.refusal() if rule.refusal else RuntimeError(f"Plugin {rule.plugin!r} refuses '{op.name}'."))
+        call.refuse(_refusal(op, rule))
     kernel = None if _lacks_kernel(op, rule) else rule.kernel
     for name, check in rule.checks.items():
-        kernel = (check and _judge(name, check, call)) or kernel
+        if check and _is_due(op, name, check) and _applies(check, call):
+            kernel = _judge(name, check, call) or kernel
+            if check.once:
+                _noted.add((op, name))
+                library.call("forget_rule", op.name)
     if rule.warning and rule.warning not in session.warned:
         session.warn(rule.warning)
-        library.call("forget_rules")  # this one no longer needs Python
+        library.call("forget_rule", op.name)  # it no longer needs Python
     if rule.where == "cpu":
         call.note("fallback", rule.warning or f"'{op.name}' runs on the CPU.")
     return kernel
 
 
-@library.handler("inspect")
-def _inspect_call(entry: EntryId, values: Sequence[Any]) -> int:
+def _refusal(op: Operator, rule: Rule) -> Exception:
+    return rule.refusal() if rule.refusal else RuntimeError(f"Plugin {rule.plugin!r} refuses '{op.name}'.")
+
+
+def require_on_chip(name: str) -> None:
+    """For an operator that never passes through the native layer: raise if the chip lacks it."""
+    op = operators.describe(name)
+    if (rule := rule_for(sessions.current(), op)).where == "nowhere":
+        raise findings.refusal(name, _refusal(op, rule), rule.source or "", rule.advice)
+
+
+def _as_checks_run(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Checks look at real tensors, which the user's modes are not meant to see, and their refusals come unwrapped."""
     try:
-        # Checks look at real tensors; the user's modes are not meant to see that.
         with torch._C.DisableTorchFunction():
-            return encoding.token(_inspect(sessions.current(), operator_of(entry), values))
+            return function(*arguments)
     except Refusal as refusal:
         error = refusal.error
     raise error
+
+
+@library.handler("inspect")
+def _inspect_call(entry: EntryId, values: Sequence[Any]) -> int:
+    return encoding.token(_as_checks_run(_inspect, sessions.current(), operator_of(entry), values))
+
+
+@library.handler("non_finite")
+def _inspect_results(entry: EntryId, values: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
+    session, op = sessions.current(), operator_of(entry)
+    rule = rule_for(session, op)
+    call = Call(op, encoding.decode(op, values), session.warn, rule, results)
+    for name, check in rule.checks.items():
+        if check and check.when_non_finite:
+            with torch.no_grad():
+                _as_checks_run(_judge, name, check, call)
 
 
 @library.handler("compute")
@@ -136,5 +179,11 @@ def check_operator_names(session: Session) -> None:
                 raise ProfileError(f"{session.profile.file}: key {key!r}: no overload is named {name!r}.{hint}")
 
 
+def _start_afresh(session: Session | None = None) -> None:
+    _noted.clear()
+    library.call("forget_rules")
+
+
 def install() -> None:
-    findings.on_listening_change.append(lambda: library.call("forget_rules"))
+    findings.on_listening_change.append(_start_afresh)
+    sessions.on_start.append(_start_afresh)

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from npu_emu import findings
 from npu_emu.native import library
 from npu_emu.rules import Arithmetic, Check, Kernel, Operator, Rule
 
@@ -86,7 +85,7 @@ def _arithmetic(arithmetic: Arithmetic, factors: int) -> int:
 def encode(op: Operator, rule: Rule, *, inspect: bool) -> tuple[Any, ...]:
     """The fields of `Rule` in rule.h. With `inspect`, every call comes to Python."""
     names = op.arguments
-    checks = [check for check in rule.checks.values() if check and (findings.listening() or not check.only_notes)]
+    checks = [check for check in rule.checks.values() if check]
     mixings = [check.when_mixed for check in checks if check.when_mixed]
     conditions = {
         Flag.INSPECT: inspect or not all(map(is_conditional, checks)),

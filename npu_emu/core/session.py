@@ -27,6 +27,7 @@ class Session:
         self.profile = profile
         self.rules: dict[Operator, Rule] = {}
         self.kernels: dict[str, Kernel] = {}
+        self.plugin_kernels: set[str] = set()
         self.warned: set[str] = set()
         self._extra_plugins = extra_plugins
         self._environment = self.settings = Settings.from_environment()

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from npu_emu import findings
-from npu_emu.core import operators
+from npu_emu.core import dispatcher, operators
 from npu_emu.core import session as sessions
 from npu_emu.errors import ErrorCode, error_suffix
 from npu_emu.native import library
@@ -47,7 +47,7 @@ def _defaults(name: str) -> tuple[list[Any], dict[str, Any]]:
 
 def _run(name: str, *arguments: Any, **keywords: Any) -> Any:
     sessions.start()
-    _require_kernel_on_chip(name)
+    dispatcher.require_on_chip(name)
     if (kernel := sessions.current().kernels.get(name)) is None:
         raise findings.gap(name, f"The operator 'torch_npu.{name.removeprefix('npu::')}' is not emulated.")
     positional, keyword_only = _defaults(name)
@@ -63,23 +63,12 @@ def install() -> None:
 
 def refusal(
     op: str, message: str, submodule: str = "PTA", code: ErrorCode | None = None, source: str = "Ascend/pytorch"
-) -> RuntimeError:
+) -> Exception:
     """Report that the chip refuses a call, and return the error to raise. With a `code` it gets the ERR suffix."""
-    findings.report("error", op, message, source=source)
-    return RuntimeError(message + (error_suffix(submodule, code) if code else ""))
+    return findings.refusal(op, RuntimeError(message + (error_suffix(submodule, code) if code else "")), source)
 
 
 def require_npu(op: str, device: torch.device) -> None:
     if device.type != "npu":
         message = "Expected NPU tensor, please check whether the input tensor device is correct."
         raise refusal(op, message, "PTA", ErrorCode.PARAM, "Ascend/pytorch: torch_npu/csrc/core/npu/DeviceUtils.h")
-
-
-def _require_kernel_on_chip(op: str) -> None:
-    legacy_only = tables.index(tables.SOCS / "tables" / "legacy_ops.tsv", "op")
-    if not sessions.current().profile.legacy_kernels and (row := legacy_only.get((op.removeprefix("npu::"),))):
-        message = (
-            "Current device only support aclnn operator, "
-            f"but current operator {row['function']} do not have aclnn implementation"
-        )
-        raise refusal(op, message, "PTA", ErrorCode.NOT_SUPPORT, "Ascend/op-plugin: torchnpugen/gen.py")

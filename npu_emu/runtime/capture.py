@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
+import torch
+
 from npu_emu import findings
 from npu_emu.errors import ErrorCode, acl_error, error_suffix
 from npu_emu.native import library
@@ -48,6 +50,11 @@ _captures: list[Capture] = []
 
 def _capture_of(stream: StreamKey) -> Capture | None:
     return next((capture for capture in _captures if stream in capture.seen), None)
+
+
+def graph_of(stream: torch.Stream) -> int | None:
+    capture = _capture_of((stream.device_index, stream.stream_id))
+    return capture.graph if capture else None
 
 
 def _watch(event: RuntimeEvent) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 import types
 import weakref
 from collections.abc import Callable
@@ -16,10 +15,11 @@ from npu_emu import findings
 from npu_emu.core import session as sessions
 from npu_emu.errors import ErrorCode, error_suffix
 from npu_emu.native import library
-from npu_emu.runtime import capture, devices, memory, pools, streams
+from npu_emu.runtime import capture, devices, environment, memory, pools, streams
 from npu_emu.runtime.pools import PoolId
 
 _ids = itertools.count(1)
+_by_number: weakref.WeakValueDictionary[int, NPUGraph] = weakref.WeakValueDictionary()
 
 
 def _refuse(message: str, code: ErrorCode | None = None) -> NoReturn:
@@ -49,7 +49,7 @@ class NPUGraph:
         if not profile.graph_capture:
             # The refusal is certain, but no log shows its wording.
             _refuse(f"NPU graph capture is not supported on {profile.device_name}.", ErrorCode.NOT_SUPPORT)
-        if os.environ.get("TASK_QUEUE_ENABLE") == "2":
+        if environment.task_queue_level() == 2:
             _refuse(
                 "Do not support TASK_QUEUE_ENABLE = 2 during NPU graph capture, please export TASK_QUEUE_ENABLE=1/0.",
                 ErrorCode.NOT_SUPPORT,
@@ -64,6 +64,7 @@ class NPUGraph:
                 "(However, after capture, it's ok to replay them on the default stream.)"
             )
         number, self._pool = next(_ids), pool or pools.new_pool_id()
+        _by_number[number] = self
         library.call("graph_create", number, self._pool[1])
         self._releases += [pools.hold(self._pool, self), weakref.finalize(self, library.call, "graph_destroy", number)]
         self._capture = capture.begin(number, (stream.device_index, stream.stream_id))
@@ -102,6 +103,19 @@ class NPUGraph:
         while self._releases:
             self._releases.pop()()
 
+    @staticmethod
+    def get_currently_capturing_graph() -> NPUGraph:
+        number = capture.graph_of(streams.current_stream())
+        if number is None:
+            _refuse("The current NPU stream is not currently capturing.", ErrorCode.PARAM)
+        if _by_number[number] in _accelerator_graphs.values():
+            _refuse(
+                "torch.npu.NPUGraph.get_currently_capturing_graph() is not supported "
+                "during torch.accelerator.Graph capture.",
+                ErrorCode.NOT_SUPPORT,
+            )
+        return _by_number[number]
+
     def register_generator_state(self, generator: torch.Generator) -> None:
         """Capture finds the generators that it draws from by itself."""
 
@@ -110,6 +124,17 @@ class NPUGraph:
 
     def debug_dump(self, debug_path: str) -> None:
         raise findings.gap("torch.npu.NPUGraph.debug_dump", "CANN's dump of a graph is not emulated.")
+
+
+_accelerator_graphs: dict[int, NPUGraph] = {}
+
+
+@library.handler("accelerator_graph")
+def _accelerator_graph(owner: int, method: str, *arguments: Any) -> Any:
+    if method == "destroy":
+        _accelerator_graphs.pop(owner, None)
+        return None
+    return getattr(_accelerator_graphs.setdefault(owner, NPUGraph()), method)(*arguments)
 
 
 class GraphContext:

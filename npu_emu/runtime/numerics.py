@@ -4,18 +4,12 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from npu_emu import manager
-from npu_emu.core import dispatcher, encoding
 from npu_emu.core import session as sessions
 from npu_emu.errors import ErrorCode, error_suffix
-from npu_emu.native import library
 from npu_emu.ops.custom import refusal
-from npu_emu.rules import Call, Refusal
 
 
 def is_support_inf_nan() -> bool:
@@ -51,21 +45,6 @@ def npu_check_overflow(grad: float | torch.Tensor) -> bool:
     if not isinstance(grad, float | torch.Tensor):
         raise RuntimeError("Unsupported type." + error_suffix("PTA", ErrorCode.TYPE))
     return not math.isfinite(grad if isinstance(grad, float) else grad.float().sum().item())
-
-
-@library.handler("non_finite")
-def _judge_results(entry: dispatcher.EntryId, values: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
-    """Runs the checks that have `when_non_finite`."""
-    session, op = sessions.current(), dispatcher.operator_of(entry)
-    for name, check in dispatcher.rule_for(session, op).checks.items():
-        if check and check.when_non_finite:
-            try:
-                with torch._C.DisableTorchFunction(), torch.no_grad():
-                    check.judge(Call(op, encoding.decode(op, values), session.warn, check, results))
-            except Refusal as refused:
-                raise refused.error from None
-            except Exception as error:
-                raise manager.failure(check.plugin, f"its check {name!r} of {op.name}", error) from error
 
 
 def _check_mode(session: sessions.Session) -> None:

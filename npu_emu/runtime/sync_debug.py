@@ -22,9 +22,9 @@ def _on_synchronize(event: RuntimeEvent) -> None:
 def set_sync_debug_mode(debug_mode: int | str) -> None:
     global _mode
     if debug_mode not in (*_MODES, *range(len(_MODES))):
+        expected = "`default`, `warn`, `error`" if isinstance(debug_mode, str) else "0,1,2"
         raise RuntimeError(
-            "invalid value of debug_mode, expected one of `default`, `warn`, `error`"
-            f"{error_suffix('PTA', ErrorCode.PARAM)}"
+            f"invalid value of debug_mode, expected one of {expected}{error_suffix('PTA', ErrorCode.PARAM)}"
         )
     _mode = _MODES.index(debug_mode) if isinstance(debug_mode, str) else debug_mode
     signals.watch(_on_synchronize, ["synchronize_stream"] if _mode else [])

@@ -65,7 +65,7 @@ def test_everyday_dtypes_stay_in_the_native_layer(chip):
         for name in names.split():
             checks = plugin.npu_op_constraints(operators.describe(f"aten::{name}", "dense"), profile).checks
             assert all(check.summary and check.source and check.advice for check in checks.values())
-            assert all(check.when_outside or check.when_rank_above for check in checks.values()), name
+            assert all(check.when_outside or check.when_rank_above or check.once for check in checks.values()), name
             data = next(check for key, check in checks.items() if key.startswith("dtype:"))
             assert all(wanted <= set(usual) for usual in data.when_outside.values()), name
 
@@ -107,7 +107,7 @@ def test_a_profile_makes_weak_evidence_binding_and_leaves_indices_alone(tmp_path
 )
 def test_a_misspelt_override_names_the_file_and_the_word(tmp_path, overrides, words):
     with (
-        pytest.raises(npu_emu.PluginError, match=f"mine.yaml.*kernel_dtypes.*{words}"),
+        pytest.raises(npu_emu.ProfileError, match=f"mine.yaml.*kernel_dtypes.*{words}"),
         npu_emu.use(profile_with(tmp_path, overrides)),
     ):
         index_rows(torch.float32)

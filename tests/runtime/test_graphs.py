@@ -119,3 +119,21 @@ def test_graphed_callables_train_like_the_module():
     torch.testing.assert_close(
         [each.grad.cpu() for each in graphed.parameters()], [each.grad for each in module.parameters()]
     )
+
+
+def test_torchs_own_graph_class_captures_too():
+    x, graph = ones(), torch.accelerator.Graph()
+    with torch.Stream(), graph:
+        y = x + 1
+    x.fill_(4)
+    graph.replay()
+    assert y.tolist() == [5] * 4
+
+
+def test_a_dropped_capture_frees_its_stream():
+    with torch.npu.stream(torch.npu.Stream()):
+        graph = torch.npu.NPUGraph()
+        graph.capture_begin()
+        assert torch.npu.NPUGraph.get_currently_capturing_graph() is graph
+        del graph
+        assert ones().sum().item() == 4

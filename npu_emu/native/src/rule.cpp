@@ -58,6 +58,13 @@ NPU_EXPOSE(forget_rules, [] {
   ++rule_epoch;
   for (auto& [key, entry] : entries) entry.cached = nullptr;
 });
+NPU_EXPOSE(forget_rule, [](std::string name) {
+  Lock lock(state_mutex());
+  ++rule_epoch;
+  for (auto& [key, entry] : entries) {
+    if (entry.name == name) entry.cached = nullptr;
+  }
+});
 NPU_EXPOSE(as_number, [](IValue value) { return value; });  // a dtype arrives as its ScalarType
 NPU_EXPOSE(dtype_name, [](IValue dtype) { return std::string(c10::toString(dtype.toScalarType())); });
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 
-from npu_emu.api import Operator, Profile, Rule, hookimpl
+from npu_emu.api import Operator, Profile, ProfileError, Rule, hookimpl, read_table
 
 from . import copies, operators, tables
 
@@ -12,11 +12,15 @@ from . import copies, operators, tables
 @hookimpl
 def npu_configure(profile: Profile) -> None:
     """A misspelt override would otherwise be ignored in silence."""
+    rows = read_table(profile.dtype_table, "families")
+    if profile.dtype_family not in (families := {name for (cell,) in rows for name in cell.split(",")}):
+        known_families = ", ".join(sorted(families - {"*"}))
+        raise ProfileError(f"{profile.file}: key 'dtype_family': the dtype table has only {known_families}.")
     origin = f"{profile.file}: key 'kernel_dtypes'"
     for kernel, names in profile.kernel_dtypes.items():
         if kernel not in (known := tables.kernel_names(profile)):
             hint = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(kernel, known, n=1))
-            raise ValueError(f"{origin}: no operator is known to reach a kernel {kernel!r}.{hint}")
+            raise ProfileError(f"{origin}: no operator is known to reach a kernel {kernel!r}.{hint}")
         for name in names:
             tables.parse_dtype(name, origin)
 

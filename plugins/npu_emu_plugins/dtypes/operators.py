@@ -166,6 +166,7 @@ def checks(profile: Profile, routes: Sequence[Route]) -> dict[str, Check]:
             partial(_note_caveat, profile, routes),
             f"{doubted.kernel} may be missing from this chip ({_caveat(doubted)})",
             only_notes=True,
+            once=True,
             source=_REPORT if _caveat(doubted) == "reported" else verdicts.sources(doubted.supports.values()),
             confidence="unknown",
             advice="Try this operator on the device before relying on it.",

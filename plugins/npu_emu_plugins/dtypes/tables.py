@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from npu_emu.api import Evidence, Profile, read_table
+from npu_emu.api import Evidence, Profile, ProfileError, read_table
 
 # Each dtype that CANN knows: its name in the tables, in torch and in CANN's errors.
 _NAMES = (
@@ -70,7 +70,7 @@ def cann_name(dtype: torch.dtype) -> str | None:
 def parse_dtype(name: str, origin: object) -> torch.dtype:
     dtype = getattr(torch, _TORCH_NAMES.get(name, name.removeprefix("torch.")), None)
     if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"{origin}: {name!r} is not a dtype. Use torch's names, such as 'float16' or 'complex64'.")
+        raise ProfileError(f"{origin}: {name!r} is not a dtype. Use torch's names, such as 'float16' or 'complex64'.")
     return dtype
 
 

@@ -32,6 +32,7 @@ from npu_emu.runtime.devices import (
     is_initialized,
 )
 from npu_emu.runtime.devices import init as _lazy_init
+from npu_emu.runtime.memory import mem_get_info
 from npu_emu.runtime.profiler.marks import mstx
 from npu_emu.runtime.random import generator_of as _get_generator
 from npu_emu.runtime.random import get_rng_state_offset as _get_rng_state_offset
