@@ -16,6 +16,10 @@ dtype_family:
   value: "910_93"
   source: "the product tables of the aclnn documents in hicann/ops-math, ops-nn, ops-cv and ops-transformer"
   confidence: source
+aclnn_format_cast_from_cann:
+  value: 9.1.0
+  source: "Ascend/pytorch: torch_npu/csrc/aten/common/FormatCastKernelNpu.cpp IsAclnnFormatCastSupported"
+  confidence: source
 
 # The first variant is the default.
 variants:

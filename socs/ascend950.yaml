@@ -67,6 +67,10 @@ ctc_alignment:
   value: 1
   source: "Ascend/op-plugin: op_plugin/utils/KernelNpuOutputSize.cpp ctc_loss_npu_output_size"
   confidence: source
+strict_internal_formats:
+  value: false
+  source: "Ascend/op-plugin: torchnpugen/gen.py refuses these calls, but test/test_base_ops makes them on every chip"
+  confidence: unknown
 
 # The first variant is the default.
 variants:

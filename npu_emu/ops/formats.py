@@ -77,9 +77,9 @@ def _permitted(format: Format) -> Format:
 
 
 def _has_aclnn_cast() -> bool:
-    """The chips that keep internal formats off by default are those that have aclnnNpuFormatCast."""
     profile = sessions.current().profile
-    return not profile.legacy_kernels or (profile.internal_formats != "on" and profile.cann_version.at_least("9.1.0"))
+    since = profile.aclnn_format_cast_from_cann
+    return not profile.legacy_kernels or bool(since and profile.cann_version.at_least(since))
 
 
 def _aclnn_converts(tensor: Tensor, target: Format) -> bool:

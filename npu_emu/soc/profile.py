@@ -142,6 +142,13 @@ class Facts(Struct, frozen=True, kw_only=True):
     internal_formats: Annotated[
         Literal["on", "off", "locked_off"], _about("The default of `allow_internal_format`, and whether it can change.")
     ]
+    strict_internal_formats: Annotated[
+        bool,
+        _about("Without `legacy_kernels`: whether an internal format that needs one is refused, or only noted."),
+    ] = False
+    aclnn_format_cast_from_cann: Annotated[
+        Version | None, _about("The CANN release from which aclnn, not a legacy kernel, casts between ND and NZ.")
+    ] = None
 
     # Streams and graphs
     streams_per_pool: Annotated[int, Meta(ge=1, le=1024), _about("Streams in each priority's pool.")]

@@ -28,6 +28,10 @@ def _refuse(message: str, submodule: str, call: Call) -> None:
     call.refuse(RuntimeError(message + error_suffix(submodule, ErrorCode.NOT_SUPPORT)))
 
 
+def _note(message: str, call: Call) -> None:
+    call.note("unverified", f"The chip probably refuses this internal format, with: {message}")
+
+
 def _refuse_copy_to_device(call: Call) -> None:
     if not call["self"].is_cpu and call["self"].numel():
         message = (
@@ -74,6 +78,17 @@ def _base_formats_only(op: Operator, profile: Profile) -> Check | None:
             "Current device only support aclnn operator, "
             f"and current operator {function} do not support internal format."
         )
+        if not profile.strict_internal_formats:
+            evidence = profile.evidence.get("strict_internal_formats", profile.evidence["legacy_kernels"])
+            return Check(
+                partial(_note, message),
+                "a tensor in an internal format runs, unverified; `strict_internal_formats` refuses it",
+                when_internal_format=True,
+                only_notes=True,
+                source=evidence.source,
+                confidence=evidence.confidence,
+                advice=_ADVICE,
+            )
     else:
         message = f"Current operator {function} do not support internal format. "
     return Check(

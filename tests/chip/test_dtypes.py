@@ -177,7 +177,8 @@ def test_a_bf16_cast_on_310b_runs_unverified():
 def test_310b_refuses_only_where_a_document_lists_its_dtypes():
     with npu_emu.use("ascend310b"), npu_emu.record() as findings:
         assert_matches_cpu(lambda x: torch.cat([x, x]), complex128)
-        assert kinds(findings) == ["unverified"]
+        assert kinds(findings) == ["unverified", "unverified"]
+        assert "may refuse complex128" in findings[0].message and "not documented" in findings[1].message
         with refused("aclnnCos", "DT_BFLOAT16"):
             grid(bfloat16).cos()
 
@@ -214,3 +215,12 @@ def test_ordinary_training_raises_no_alarm(chip, dtype):
         optimizer.step()
         assert all(parameter.isfinite().all() for parameter in model.parameters())
     assert not {"error", "unverified"} & set(kinds(findings))
+
+
+def test_an_undocumented_kernel_is_noted_once_for_each_listener():
+    with npu_emu.use("ascend310b"):
+        x = grid(float32)
+        for _ in range(2):
+            with npu_emu.record() as findings:
+                x + x + x
+            assert [(each.kind, each.op, each.count) for each in findings] == [("unverified", "aten::add.Tensor", 1)]

@@ -151,8 +151,9 @@ def test_bad_casts_are_refused(internal_formats, call, message):
 
 
 @pytest.mark.parametrize("chip", CHIPS)
-def test_operators_refuse_an_internal_format_by_their_kernels(chip):
-    with npu_emu.use(chip):
+def test_operators_refuse_an_internal_format_by_their_kernels(chip, tmp_path):
+    (tmp_path / "strict.yaml").write_text(f"extends: {chip}\nstrict_internal_formats: true")
+    with npu_emu.use(tmp_path / "strict.yaml"):
         values, x = in_format(NZ, 4, 4)
         assert torch.equal((values.npu() @ x).cpu(), values @ values)
         assert repr(x) == repr(values)
@@ -212,3 +213,11 @@ def test_dtype_cast_reaches_float64_and_has_a_gradient():
         assert torch_npu.npu_dtype_cast(x, 256 + 27).dtype == torch.bfloat16
         with pytest.raises(npu_emu.NotEmulatedError, match="hifloat8"):
             torch_npu.npu_dtype_cast(x, 290)
+
+
+def test_a_disputed_refusal_is_a_finding_by_default():
+    with npu_emu.use("ascend950"), npu_emu.record() as findings:
+        values, x = in_format(NZ, 4, 4)
+        assert torch.equal((x + 1).cpu(), values + 1)
+    [finding] = findings
+    assert finding.kind == "unverified" and "operator add do not support internal format" in finding.message

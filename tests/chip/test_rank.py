@@ -71,7 +71,8 @@ def test_a_kernel_with_no_known_limit_runs_unverified():
     with npu_emu.record() as findings:
         result = torch.nn.functional.silu(cube(9)).cpu()
     assert torch.equal(result, torch.nn.functional.silu(cube(9, "cpu")))
-    assert kinds(findings) == ["unverified"]
+    assert set(kinds(findings)) == {"unverified"}
+    assert sum("may refuse 9 dimensions" in finding.message for finding in findings) == 1
 
 
 def test_the_limit_comes_from_the_profile(tmp_path):
