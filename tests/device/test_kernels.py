@@ -194,6 +194,22 @@ def test_scaled_grouped_mm(newest_chip):
     assert_close(aten._scaled_grouped_mm_v2(left, right, [a], [1], [0], [b], [1], [0], offs).cpu(), expected)
 
 
+@pytest.mark.parametrize(
+    ("change", "text"),
+    [
+        ({"self": torch.ones(4, 16)}, "mat_a must be float8 type .* but got Float"),
+        ({"bias": torch.ones(4).bfloat16(), "out_dtype": torch.float32}, "Bias is not supported when out_dtype"),
+        ({"bias": torch.ones(4).half()}, "Bias must be BFloat16 to compute BFloat16 output, but got Half"),
+        ({"out_dtype": torch.float8_e4m3fn}, "out_dtype must be Float32, BFloat16, or Float16"),
+    ],
+)
+def test_scaled_mm_checks_its_arguments_as_upstream(change, text, newest_chip):
+    usual = {"self": float8(4, 16), "mat2": float8(16, 4), "scale_a": torch.ones(1), "scale_b": torch.ones(1)}
+    with npu_emu.record() as findings, pytest.raises(RuntimeError, match=text):
+        aten._scaled_mm(**to("npu", usual | {"out_dtype": torch.bfloat16} | change))
+    assert "error" in [finding.kind for finding in findings]
+
+
 def test_an_unknown_layout_of_scales_is_a_gap(newest_chip):
     operands = to("npu", (float8(4, 256), float8(256, 4), torch.rand(4, 5), torch.rand(5, 4)))
     with pytest.raises(npu_emu.NotEmulatedError, match="5 scales for 256 elements"):

@@ -50,6 +50,12 @@ def widen(value):
     return value.float() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
 
 
+def would_saturate(results):
+    dense = [each for each in tree_leaves(results) if isinstance(each, torch.Tensor) and each.layout == torch.strided]
+    floats = [each for each in dense if each.is_floating_point()]
+    return npu_emu.current_soc().overflow == "saturate" and not all(each.isfinite().all() for each in floats)
+
+
 def judge_sample(op, sample, gradients):
     before = torch.manual_seed(1).get_state()
     try:
@@ -71,8 +77,8 @@ def judge_sample(op, sample, gradients):
     with npu_emu.record() as findings:
         try:
             actual = run(op, sample, "npu", gradients)
-            if any(finding.kind == "numerics" for finding in findings):
-                with host_numerics():  # the chip says that it changed a value, so the value is checked without that
+            if any(finding.kind == "numerics" for finding in findings) or would_saturate(expected):
+                with host_numerics():  # the chip is meant to change a value, so the value is checked without that
                     actual = run(op, sample, "npu", gradients)
             compare(actual, expected, op.name, values=values)
         except Exception as error:

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from npu_emu import findings
+from npu_emu.ops.aten import scaled_checks
 from npu_emu.ops.registry import kernel
 from npu_emu.rules import Kernel
 
 _MX_BLOCK = 32  # elements that share one float8_e8m0fnu scale
 _FLOAT_BLOCK = 128
+
+
+def _refuse_first(op: str, complaints: Iterator[str]) -> None:
+    for complaint in complaints:
+        findings.report("error", op, complaint, source=scaled_checks.SOURCE)
+        raise RuntimeError(complaint)
 
 
 def _spread(op: str, scale: Tensor, dim: int, size: int, block: int) -> Tensor:
@@ -37,8 +45,6 @@ def _dequantise(op: str, matrix: Tensor, scale: Tensor, *, right: bool) -> Tenso
 
 
 def _product(op: str, left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor) -> Tensor:
-    if left.dim() != 2 or right.dim() != 2 or left.shape[1] != right.shape[0]:
-        raise RuntimeError(f"mat_a and mat_b shapes cannot be multiplied ({list(left.shape)} and {list(right.shape)})")
     return _dequantise(op, left, left_scale, right=False) @ _dequantise(op, right, right_scale, right=True)
 
 
@@ -54,8 +60,9 @@ def _scaled_mm(
     use_fast_accum: bool,
 ) -> Tensor:
     op = "aten::_scaled_mm"
-    if out_dtype is None or scale_result is not None:
-        raise findings.gap(op, "A quantised result is not emulated: give an `out_dtype` and no `scale_result`.")
+    _refuse_first(op, scaled_checks.of_product(left, right, left_scale, right_scale, bias, scale_result, out_dtype))
+    if out_dtype is None:
+        raise findings.gap(op, "The int8 result that the chip gives without an `out_dtype` is not emulated.")
     result = _product(op, left, right, left_scale, right_scale)
     return (result if bias is None else result + bias.float().flatten()).to(out_dtype)
 
@@ -74,11 +81,13 @@ def _scaled_grouped_mm(
 ) -> Tensor:
     """Each run of rows, which `offs` ends, meets its own matrix."""
     op = "aten::_scaled_grouped_mm"
-    if (left.dim(), right.dim()) != (2, 3) or offs is None or bias is not None or scale_result is not None:
-        raise findings.gap(op, "Only a 2D mat_a split by `offs`, times a 3D mat_b, with no bias, is emulated.")
+    operands = left, right, left_scale, right_scale
+    _refuse_first(op, scaled_checks.of_grouped_product(*operands, offs, bias, scale_result, out_dtype))
+    if offs is None:
+        raise findings.gap(op, "A 3D mat_a is not emulated.")
     if right_scale.dim() == 3:  # the MX scales of a single group
         right_scale = right_scale.unsqueeze(0)
-    result = torch.zeros(left.shape[0], right.shape[2], dtype=out_dtype or torch.bfloat16, device=left.device)
+    result = torch.zeros(left.shape[0], right.shape[2], dtype=torch.bfloat16, device=left.device)
     ends = offs.tolist()
     for start, end, matrix, scale in zip([0, *ends[:-1]], ends, right, right_scale, strict=True):
         if end > start:
