@@ -176,6 +176,8 @@ class Rule:
     """Whether the host waits for the stream, as it must to learn a value or a size."""
     host_results: Collection[int] | None = None
     """Positions of results that belong on the CPU."""
+    contiguous_results: bool | None = None
+    """Whether new results are contiguous, where the CPU would lay them out like the arguments."""
 
     summary: str | None = None
     """One line for `npu-emu explain`, about the kernel or the arithmetic."""

@@ -36,6 +36,7 @@ class Flag(IntFlag):
     SYNCHRONIZES = 8
     DEVICE_RANDOM = 16
     SCAN_RESULTS = 32
+    CONTIGUOUS_RESULTS = 64
 
 
 _kernels: list[Kernel | None] = [None]
@@ -93,6 +94,7 @@ def encode(op: Operator, rule: Rule, *, inspect: bool) -> tuple[Any, ...]:
         Flag.BASE_FORMATS: any(check.when_internal_format for check in checks),
         Flag.SYNCHRONIZES: rule.synchronizes or rule.where == "cpu",
         Flag.DEVICE_RANDOM: rule.where != "cpu",
+        Flag.CONTIGUOUS_RESULTS: rule.contiguous_results,
         Flag.SCAN_RESULTS: any(check.when_non_finite for check in checks),
     }
 

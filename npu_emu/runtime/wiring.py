@@ -20,7 +20,7 @@ def _can_swap_data(tensor: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def install(device_module: ModuleType) -> None:
-    for step in ("install_allocators", "install_pinned_allocator", "install_hooks", "use_cpu_attention_choice"):
+    for step in ("install_allocators", "install_pinned_allocator", "install_hooks"):
         library.call(step)
     torch._register_device_module("npu", device_module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True, unsupported_dtype=QUANTIZED_DTYPES)

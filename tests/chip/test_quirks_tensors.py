@@ -137,3 +137,12 @@ def test_a_profile_can_lift_both(tmp_path):
     with npu_emu.use(tmp_path / "mine.yaml"):
         x = image().npu().contiguous(memory_format=LAST).double()
     assert (x.dtype, x.is_contiguous(memory_format=LAST)) == (torch.float64, True)
+
+
+@pytest.mark.parametrize("function", [torch.relu, torch.ones_like, lambda x: x + 1, torch.nn.MaxPool2d(2)])
+def test_results_are_contiguous(function):
+    x = image().to(memory_format=LAST)
+    result = function(x.npu())
+    assert result.is_contiguous()
+    assert torch.equal(result.cpu(), function(x))
+    assert x.npu().add_(1).stride() == x.stride()

@@ -198,6 +198,20 @@ class HostCall final : public Admission {
   bool has_host_tensor_ = false, results_judged_ = false;
 };
 
+// A result that is an argument, or a view of one, stays as it is.
+void make_contiguous(const Stack& arguments, Stack& results) {
+  for (IValue& result : results) {
+    if (!result.isTensor()) continue;
+    const Tensor& tensor = result.toTensor();
+    if (!tensor.has_storage() || tensor.is_nested() || tensor.is_contiguous()) continue;
+    bool fresh = true;
+    for (const IValue& argument : arguments) {
+      each_tensor(argument, [&](const Tensor& given) { fresh &= !(given.has_storage() && given.is_alias_of(tensor)); });
+    }
+    if (fresh) result = tensor.contiguous();
+  }
+}
+
 }  // namespace
 
 Stack compute(Entry& entry, const Rule& rule, int64_t kernel, const Stack& arguments) {
@@ -209,6 +223,7 @@ Stack compute(Entry& entry, const Rule& rule, int64_t kernel, const Stack& argum
   } else if (!rule.widened || !run_widened(entry, rule.widened, stack)) {
     call_or_rescue(entry, arguments, stack);
   }
+  if (rule.has(Rule::ContiguousResults)) make_contiguous(arguments, stack);
   if (rule.has(Rule::ScanResults)) report_non_finite(entry, arguments, stack);
   return stack;
 }

@@ -9,7 +9,15 @@ namespace npu_emu {
 
 // Python writes these fields in order (`core.encoding`). Masks have one bit per argument or result.
 struct Rule {
-  enum Flag { Inspect = 1, SameDevice = 2, BaseFormats = 4, Synchronizes = 8, DeviceRandom = 16, ScanResults = 32 };
+  enum Flag {
+    Inspect = 1,
+    SameDevice = 2,
+    BaseFormats = 4,
+    Synchronizes = 8,
+    DeviceRandom = 16,
+    ScanResults = 32,
+    ContiguousResults = 64
+  };
 
   int64_t flags, kernel, max_rank, host_scalars, host_tensors, host_results, widened;
   std::vector<int64_t> allowed;  // per argument, a bit for each dtype or enum value

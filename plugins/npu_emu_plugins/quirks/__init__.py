@@ -41,4 +41,5 @@ def npu_op_constraints(op: Operator, profile: Profile, settings: Settings) -> Ru
         or side_results.kernel(op, profile)
         or sorting.kernel(op, profile)
         or attention.kernel(op, settings),
+        contiguous_results=memory_format.gives_contiguous(op, profile),
     )

@@ -27,6 +27,7 @@ _REFUSING = {
 }
 # What each operator honours. The other `_like` factories are built on `empty_like`.
 _IGNORING = {"aten::clone": _PLAIN, "aten::empty_like": _PLAIN, "aten::ones_like": _PLAIN, "aten::resize_": _CONTIGUOUS}
+_KEEPING_STRIDES = {"aten::clone", "aten::_lazy_clone"}
 
 
 def _refuse(message: str, call: Call) -> None:
@@ -47,6 +48,11 @@ def _contiguous_kernel(name: str) -> Kernel:
 def _ignore(call: Call) -> Kernel | None:
     device = call.arguments.get("device")
     return _contiguous_kernel(call.op.name) if device is None or device.type == "npu" else None
+
+
+def gives_contiguous(op: Operator, profile: Profile) -> bool:
+    """op-plugin allocates every result from a shape alone. Only copies look at their source's strides."""
+    return not profile.channels_last and op.name not in _KEEPING_STRIDES and profile.table_row(op.name) is not None
 
 
 def checks(op: Operator, profile: Profile) -> dict[str, Check]:
