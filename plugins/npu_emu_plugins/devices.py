@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+
+import torch
 
 from npu_emu.api import Call, Check, ErrorCode, Mixing, Operator, Profile, Rule, error_suffix, hookimpl
-
-if TYPE_CHECKING:
-    import torch
 
 _WRAPPERS = "Ascend/pytorch: torchnpugen/utils.py"
 _KERNELS = "Ascend/op-plugin: op_plugin/utils/op_api_common.h"
@@ -102,6 +100,28 @@ def _refuse_generator(call: Call) -> None:
     call.refuse(RuntimeError(f"Expected a 'npu' device type for generator but found '{call['generator'].device.type}'"))
 
 
+def _wait_for_the_size(call: Call) -> None:
+    if call.arguments.get("output_size") is None:
+        device = next(tensor.device for _, tensor in call.tensors() if not tensor.is_cpu)
+        try:
+            torch.accelerator.current_stream(device).synchronize()
+        except RuntimeError as refused:  # as during graph capture
+            call.refuse(refused)
+
+
+def _waiting(op: Operator) -> Check | None:
+    """For operators whose result has a data-dependent size only with some arguments."""
+    if op.name in ("aten::index.Tensor", "aten::index.Tensor_out"):
+        summary, usual = "a mask makes the host wait for the result's size", {"indices": (torch.int64, torch.int32)}
+        source = "Ascend/op-plugin: op_plugin/utils/AdvancedIndex.cpp"
+        return Check(_wait_for_the_size, summary, when_outside=usual, source=source, confidence="source")
+    if op.name in ("aten::repeat_interleave.Tensor", "aten::repeat_interleave.self_Tensor"):
+        summary = "without `output_size`, the host waits for the result's size"
+        source = "Ascend/op-plugin: op_plugin/ops/opapi/RepeatInterLeaveKernelNpuOpApi.cpp"
+        return Check(_wait_for_the_size, summary, source=source, confidence="source")
+    return None
+
+
 @hookimpl
 def npu_op_constraints(op: Operator, profile: Profile) -> Rule:
     row = profile.table_row(op.name, op.layout) or {}
@@ -117,5 +137,7 @@ def npu_op_constraints(op: Operator, profile: Profile) -> Rule:
             confidence="source",
             advice='Make the generator with `torch.Generator("npu")`, or draw on the CPU and move the result.',
         )
+    if waiting := _waiting(op):
+        checks["waits"] = waiting
     base = op.name.removeprefix("aten::").partition(".")[0]
     return Rule(checks=checks, synchronizes=base in _SYNCHRONIZING or None, host_results=_HOST_RESULTS.get(op.name))

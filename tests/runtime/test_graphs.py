@@ -78,6 +78,8 @@ def test_a_side_stream_must_come_back(joined):
         lambda x: x.sum().item(),
         lambda x: x.cpu(),
         lambda x: x.nonzero(),
+        lambda x: x[x > 0],
+        lambda x: x.repeat_interleave(x.long()),
         lambda x: torch.fmax(x, x),
         lambda x: torch.npu.synchronize(),
     ],
@@ -137,3 +139,36 @@ def test_a_dropped_capture_frees_its_stream():
         assert torch.npu.NPUGraph.get_currently_capturing_graph() is graph
         del graph
         assert ones().sum().item() == 4
+
+
+def test_capture_leaves_running_statistics_and_pinned_targets_alone():
+    norm, x, pinned = torch.nn.BatchNorm1d(2).npu(), torch.ones(3, 2, device="npu"), torch.zeros(3, 2).pin_memory()
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        norm(x)
+        pinned.copy_(x, non_blocking=True)
+    assert (norm.running_mean.tolist(), pinned.sum()) == ([0, 0], 0)
+    graph.replay()
+    assert (norm.running_mean.tolist(), pinned.sum()) == (pytest.approx([0.1, 0.1]), 6)
+
+
+def test_placeholder_values_are_not_judged():
+    table, rows, graph = torch.arange(4.0, device="npu"), torch.full((2,), 99, device="npu"), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        picked = table[rows]
+        with pytest.raises(RuntimeError, match="must match"):
+            table + picked
+    rows.fill_(3)
+    graph.replay()
+    assert picked.tolist() == [3, 3]
+
+
+def test_reading_a_replays_result_too_early_is_a_race():
+    x, graph = ones(), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        y = x * 2
+    with npu_emu.record() as findings:
+        with torch.npu.stream(torch.npu.Stream()):
+            graph.replay()
+        y.cpu()
+    assert kinds(findings) == ["race"]

@@ -76,11 +76,15 @@ Tensor pinned_view(const Tensor& tensor) {
 
 std::vector<Tensor> new_results(const Entry& entry, const Stack& results) {
   std::vector<Tensor> found;
-  for (size_t i = 0; i < results.size(); ++i) {
-    if (!entry.op.schema().returns()[i].alias_info())
-      each_tensor(results[i], [&](const Tensor& tensor) { found.push_back(tensor); });
-  }
+  each_new_result(entry, results, [&](const Tensor& tensor) { found.push_back(tensor); });
   return found;
+}
+
+void note_use(Graph& graph, const Tensor& tensor, bool written) {
+  if (!tensor.is_privateuseone() || !tensor.has_storage() || tensor.is_nested()) return;
+  Use use{tensor.storage().getWeakStorageImpl(), pinned_view(on_host(tensor)), written};
+  Lock lock(graph.mutex);
+  graph.uses.push_back(std::move(use));
 }
 
 void track_replay(const Graph& graph, Stream stream) {
@@ -167,14 +171,20 @@ int64_t pool_of(Stream stream) {
   return graph ? graph->pool : 0;
 }
 
-void before(Graph& graph, const Loans& loans) {
-  for (const auto& loan : loans.all) {
-    if (!loan.twin) continue;
-    const Tensor view = pinned_view(loan.host), old = loan.written ? view.clone() : Tensor();
-    Lock lock(graph.mutex);
-    graph.uses.push_back({loan.npu.storage().getWeakStorageImpl(), view, loan.written});
-    if (loan.written) graph.overwritten.emplace_back(view, old);
+void before(Graph& graph, const Entry& entry, const Stack& arguments, const Loans& loans) {
+  for (const auto& loan : loans.all) note_use(graph, loan.npu, loan.written);
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!entry.writes(i, arguments)) continue;
+    each_tensor(arguments[i], [&](const Tensor& tensor) {
+      const Tensor view = pinned_view(tensor), old = view.clone();
+      Lock lock(graph.mutex);
+      graph.overwritten.emplace_back(view, old);
+    });
   }
+}
+
+void produced(Graph& graph, const Entry& entry, const Stack& results) {
+  each_new_result(entry, results, [&](const Tensor& result) { note_use(graph, result, true); });
 }
 
 void after(Graph& graph, Entry& entry, const Rule& rule, int64_t kernel, const Stack& arguments, const Stack& results,

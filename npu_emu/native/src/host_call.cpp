@@ -1,6 +1,5 @@
 #include "host_call.h"
 
-#include <ATen/EmptyTensor.h>
 #include <c10/util/ScopeExit.h>
 
 #include "capture.h"
@@ -8,6 +7,7 @@
 #include "guard.h"
 #include "loan.h"
 #include "numerics.h"
+#include "shapes.h"
 #include "storage.h"
 
 namespace npu_emu {
@@ -32,7 +32,7 @@ class HostCall final : public Admission {
     std::optional<order::Launch> launch;
     if (C10_UNLIKELY(order::tracking)) launch = track_arguments(stream);
     if (rule_.has(Rule::Synchronizes) && waits_for_device()) synchronize_stream(stream);
-    if (graph) capture::before(*graph, loans_);
+    if (graph) capture::before(*graph, entry_, lent, loans_);
 
     Stack results;
     {
@@ -40,8 +40,13 @@ class HostCall final : public Admission {
       try {
         results = compute(entry_, rule_, kernel, lent);
       } catch (...) {
-        loans_.settle();  // it may have moved a storage before it threw
-        throw;
+        // The chip computes nothing during capture, so it cannot object to the placeholder values that it is given.
+        auto placeholders = graph ? placeholder_results(entry_, lent) : std::nullopt;
+        if (!placeholders) {
+          loans_.settle();  // it may have moved a storage before it threw
+          throw;
+        }
+        results = std::move(*placeholders);
       }
     }
     loans_.settle();
@@ -50,7 +55,8 @@ class HostCall final : public Admission {
     for (size_t i = 0; i < results.size(); ++i) {
       if (!(rule_.host_results >> (i & 63) & 1)) take(results[i]);
     }
-    if (launch) track_results(*launch, results);
+    if (launch) each_new_result(entry_, results, [&](const Tensor& result) { order::touch(*launch, result, true); });
+    if (graph) capture::produced(*graph, entry_, results);
     return results;
   }
 
@@ -59,7 +65,7 @@ class HostCall final : public Admission {
     Stack lent;
     lent.reserve(arguments_.size());
     for (size_t i = 0; i < arguments_.size(); ++i) {
-      const bool written = entry_.written[i], single = arguments_[i].isTensor();
+      const bool written = entry_.writes(i, arguments_), single = arguments_[i].isTensor();
       if (single && !arguments_[i].toTensor().defined() &&
           entry_.op.schema().arguments()[i].type()->kind() == c10::TypeKind::OptionalType) {
         lent.emplace_back();  // autograd's way of saying None
@@ -125,14 +131,6 @@ class HostCall final : public Admission {
     return launch;
   }
 
-  void track_results(const order::Launch& launch, const Stack& results) const {
-    const auto& returns = entry_.op.schema().returns();
-    for (size_t i = 0; i < results.size(); ++i) {
-      if (!returns[i].alias_info())
-        each_tensor(results[i], [&](const Tensor& result) { order::touch(launch, result, true); });
-    }
-  }
-
   void take(IValue& result) {
     if (result.isTensor()) {
       result = take(std::move(result).toTensor());
@@ -156,33 +154,13 @@ class HostCall final : public Admission {
     return loans_.take(std::move(result), device_.index());
   }
 
-  // Bytes of the new results by the Meta kernel; nothing if their size depends on the data.
-  std::optional<size_t> result_bytes() const try {
-    Stack stack;
-    size_t reused = 0, returned = 0;
-    for (size_t i = 0; i < arguments_.size(); ++i) {
-      stack.push_back(map_tensors(arguments_[i], [&](const Tensor& tensor) -> Tensor {
-        if (!tensor.is_privateuseone()) return tensor;
-        if (entry_.written[i]) reused += tensor.nbytes();
-        return at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type());
-      }));
-    }
-    if (entry_.device >= 0) stack[entry_.device] = Device(c10::kMeta);
-    if (entry_.generator >= 0) stack[entry_.generator] = IValue();
-    entry_.op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::Meta), &stack);
-    for (const IValue& result : stack) each_tensor(result, [&](const Tensor& tensor) { returned += tensor.nbytes(); });
-    return returned - std::min(reused, returned);
-  } catch (const std::exception&) {
-    return std::nullopt;
-  }
-
   // Refuses results that the chip cannot hold before the host is asked for them.
   // The CPU kernel's scratch space is not the chip's, so it never counts.
   void admit(size_t bytes) override {
     const auto restore = c10::make_scope_exit([outer = std::exchange(admission, nullptr)] { admission = outer; });
     if (!results_judged_ && !heap::could_hold(device_.index(), requested_ += bytes)) {
       results_judged_ = true;
-      const size_t needed = result_bytes().value_or(0);
+      const size_t needed = result_bytes(entry_, arguments_).value_or(0);
       if (!heap::could_hold(device_.index(), needed))
         heap::release(heap::allocate(current_stream(device_.index()), needed));
     }
@@ -220,7 +198,7 @@ Stack compute(Entry& entry, const Rule& rule, int64_t kernel, const Stack& argum
   Stack stack = arguments;
   if (kernel) {
     run_python_kernel(entry, kernel, stack);
-  } else if (!rule.widened || !run_widened(entry, rule.widened, stack)) {
+  } else if (!rule.arithmetic || !run_arithmetic(entry, rule.arithmetic, stack)) {
     call_or_rescue(entry, arguments, stack);
   }
   if (rule.has(Rule::ContiguousResults)) make_contiguous(arguments, stack);

@@ -144,7 +144,7 @@ bool has_non_finite(const Tensor& tensor) {
 
 }  // namespace
 
-bool run_widened(const Entry& entry, int64_t number, Stack& stack) {
+bool run_arithmetic(const Entry& entry, int64_t number, Stack& stack) {
   const auto& arithmetic = *reinterpret_cast<const Arithmetic*>(number);
   const auto narrow = dtype_to_widen(entry, arithmetic, stack);
   if (!narrow) {
@@ -163,9 +163,7 @@ void report_non_finite(const Entry& entry, const Stack& arguments, const Stack& 
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (entry.written[i]) each_tensor(arguments[i], scan);
   }
-  for (size_t i = 0; i < results.size(); ++i) {
-    if (!entry.op.schema().returns()[i].alias_info()) each_tensor(results[i], scan);
-  }
+  each_new_result(entry, results, scan);
   if (!found.empty()) ask("non_finite", entry.id(), tuple_of(arguments), tuple_of(std::move(found)));
 }
 

@@ -7,7 +7,7 @@ namespace npu_emu {
 
 // Applies a rule's `Arithmetic`, given by the number that `define_arithmetic` returned. Either it computes a narrow
 // product in float32 and returns true, or it leaves the stack, its float32 factors rounded, for the usual kernel.
-bool run_widened(const Entry& entry, int64_t arithmetic, Stack& stack);
+bool run_arithmetic(const Entry& entry, int64_t arithmetic, Stack& stack);
 
 // Hands Python the results and written arguments that hold an inf or a nan.
 void report_non_finite(const Entry& entry, const Stack& arguments, const Stack& results);

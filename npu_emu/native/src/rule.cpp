@@ -82,6 +82,9 @@ Entry::Entry(const c10::OperatorHandle& handle, DispatchKey key)
     if (kind == c10::TypeKind::GeneratorType) generator = written.size();
     if (kind == c10::TypeKind::DeviceObjType) device = written.size();
     if (argument.name() == "non_blocking") non_blocking = written.size();
+    if (argument.name() == "training" && kind == c10::TypeKind::BoolType && type->kind() == kind)
+      training = written.size();
+    running_statistic.push_back(argument.name().starts_with("running_"));
     written.push_back(argument.alias_info() && argument.alias_info()->isWrite());
   }
 }

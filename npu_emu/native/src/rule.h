@@ -19,7 +19,7 @@ struct Rule {
     ContiguousResults = 64
   };
 
-  int64_t flags, kernel, max_rank, host_scalars, host_tensors, host_results, widened;
+  int64_t flags, kernel, max_rank, host_scalars, host_tensors, host_results, arithmetic;
   std::vector<int64_t> allowed;  // per argument, a bit for each dtype or enum value
 
   bool has(Flag flag) const { return flags & flag; }
@@ -32,15 +32,27 @@ struct Entry {
   DispatchKey host_key;
   std::string name;
   size_t arguments, results;
-  std::vector<bool> written;
-  int generator = -1, non_blocking = -1, device = -1;  // positions of those arguments
+  std::vector<bool> written, running_statistic;
+  int generator = -1, non_blocking = -1, device = -1, training = -1;  // positions of those arguments
   std::atomic<const Rule*> cached{nullptr};
 
   Entry(const c10::OperatorHandle& handle, DispatchKey key);
   const Rule& rule();
+  // Batch norm updates its running statistics while training, though its schema does not say so.
+  bool writes(size_t i, c10::ArrayRef<IValue> values) const {
+    return written[i] || (training >= 0 && running_statistic[i] && values[training].toBool());
+  }
   void call_host(Stack& stack) const { op.redispatchBoxed(c10::DispatchKeySet(host_key), &stack); }
   IValue id() const { return tuple(name, c10::toString(host_key)); }
 };
+
+// Calls `visit` on each result that is not one of the arguments.
+template <class Visit>
+void each_new_result(const Entry& entry, const Stack& results, Visit&& visit) {
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (!entry.op.schema().returns()[i].alias_info()) each_tensor(results[i], visit);
+  }
+}
 
 Entry& entry_for(const c10::OperatorHandle& op, DispatchKey host_key);
 
