@@ -49,15 +49,10 @@ def _imports() -> Iterator[Row]:
     plain = {"NPU_SOC": "", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
     ratio = _ratio(lambda: _python("-c", "import torch", **plain), lambda: _python("-c", "import torch"), 9)
     yield "import torch, NPU_SOC set", ratio, "1.15x"
-    # Too small to see beside torch's own import, so the step is timed from within.
-    code = (
-        "import time, torch; t = time.perf_counter(); torch._import_device_backends(); print(time.perf_counter() - t)"
-    )
-    yield (
-        "import torch, NPU_SOC unset",
-        f"+{1000 * min(float(_python('-c', code, **plain)) for _ in range(3)):.1f} ms",
-        "+5 ms",
-    )
+    # Too small to see beside torch's own import, so our step is timed from within.
+    code = "import time, torch; t = time.time(); import npu_emu; npu_emu._autoload(); print(time.time() - t)"
+    seconds = min(float(_python("-c", code, **plain)) for _ in range(3))
+    yield "import torch, NPU_SOC unset", f"+{1000 * seconds:.1f} ms", "+5 ms"
 
 
 def _memory() -> Iterator[Row]:

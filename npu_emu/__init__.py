@@ -37,6 +37,14 @@ def __getattr__(name: str) -> object:
 def _autoload() -> None:
     """Run by torch at the end of `import torch`."""
     if os.environ.get("NPU_SOC", "").strip():
+        import gc
         from importlib import import_module
 
-        import_module("npu_emu._startup").start_from_environment()
+        # Our modules make no garbage, but a collection that they set off would walk all of torch: a third of our time.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            import_module("npu_emu._startup").start_from_environment()
+        finally:
+            if collecting:
+                gc.enable()

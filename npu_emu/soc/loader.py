@@ -109,9 +109,11 @@ def _parse(path: Path) -> _File:
     return _File(path, header.get("name", path.stem), header.get("extends"), header.get("aliases", ()), facts, variants)
 
 
-@cache
-def _shipped() -> tuple[_File, ...]:
-    return tuple(_parse(path) for path in sorted(tables.SOCS.glob("[!_]*.yaml")))
+_parse_shipped = cache(_parse)
+
+
+def _shipped() -> Iterator[_File]:
+    return map(_parse_shipped, sorted(tables.SOCS.glob("[!_]*.yaml")))
 
 
 class Catalog:
@@ -156,7 +158,8 @@ class Catalog:
 
     def _find(self, soc: str, folder: Path) -> tuple[_File, str | None]:
         if soc.lower().endswith((".yaml", ".yml")) or os.sep in soc:
-            return _parse(Path(os.path.abspath(folder / os.path.expanduser(soc)))), None
+            path = Path(os.path.abspath(folder / os.path.expanduser(soc)))
+            return (_parse_shipped if path.parent == tables.SOCS else _parse)(path), None
         wanted = _short(soc)
         for file in self._files():
             if wanted in map(_short, (file.name, *file.aliases)):
