@@ -43,17 +43,7 @@ from torch_npu.npu.autocast_utils import *
 from torch_npu.npu.graphs import *
 from torch_npu.npu.memory import *
 from torch_npu.npu.npu_config import *
-from torch_npu.npu.random import (
-    get_rng_state,
-    get_rng_state_all,
-    initial_seed,
-    manual_seed,
-    manual_seed_all,
-    seed,
-    seed_all,
-    set_rng_state,
-    set_rng_state_all,
-)
+from torch_npu.npu.random import *
 from torch_npu.npu.streams import Event, ExternalEvent, ExternalStream, Stream, SyncLaunchStream
 from torch_npu.npu.utils import (
     StreamContext,
