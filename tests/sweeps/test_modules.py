@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+import npu_emu
 from device.comparing import tensors, with_gradients
 from sweeps.rounding import against_cpu, copy_to
 
@@ -56,6 +57,8 @@ def test_modules_match_the_cpu(capsys):
                     fallbacks.setdefault(info.name, set()).update(found)
             except Exception as error:
                 failures[info.name] = f"{type(error).__name__}: {str(error)[:300]}"
+    if not npu_emu.current_soc().legacy_kernels:
+        assert "lstm_cell do not have aclnn implementation" in failures.pop("nn.LSTMCell")
     with capsys.disabled():
         print(f"\nModuleInfo: {len(module_db)} modules, {len(failures)} failed")
     assert not failures, "\n".join(f"{name}: {error}" for name, error in failures.items())
