@@ -94,8 +94,12 @@ class Mixing:
     """Whether any argument may be a 0-dim CPU tensor."""
     host_arguments: Collection[str] = ()
     """Arguments that may be CPU tensors of any shape."""
+    written: Collection[str] = ()
+    """Arguments that the call writes to. Such a tensor is no scalar operand, even if it has no dimensions."""
 
     def allows(self, argument: str, tensor: torch.Tensor) -> bool:
+        if argument in self.written:
+            return False
         return tensor.is_cpu and (argument in self.host_arguments or (self.host_scalars and tensor.dim() == 0))
 
 

@@ -71,6 +71,10 @@ strict_internal_formats:
   value: false
   source: "Ascend/op-plugin: torchnpugen/gen.py refuses these calls, but test/test_base_ops makes them on every chip"
   confidence: unknown
+host_operands_from_cann:
+  value: 9.1.0
+  source: "Ascend/op-plugin: op_plugin/utils/op_api_common.h is_ascend950_path"
+  confidence: source
 
 # The first variant is the default.
 variants:

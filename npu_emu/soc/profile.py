@@ -101,6 +101,9 @@ class Facts(Struct, frozen=True, kw_only=True):
         tuple[str, ...], _about("Overloads that fall back to the CPU despite the table.")
     ] = ()
     autocast_table: Annotated[Path, _about("The table of what autocast does to each operator.")]
+    host_operands_from_cann: Annotated[
+        Version | None, _about("The CANN release from which comparisons, `maximum` and `minimum` fetch a CPU operand.")
+    ] = None
     reports_bf16: Annotated[bool, _about("What `torch.npu.is_bf16_supported()` returns.")]
 
     # Dtypes and limits

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -20,16 +19,6 @@ _SYNCHRONIZING = {
     *("_unique", "_unique2", "unique_dim", "unique_consecutive"),
 }
 _HOST_RESULTS = {"aten::_pack_padded_sequence": (1,), "aten::_nested_tensor_size": (0,)}
-
-
-@dataclass(frozen=True)
-class _Mixing(Mixing):
-    """A tensor that the call writes to is not a scalar operand, even if it has no dimensions."""
-
-    written: frozenset[str] = frozenset()
-
-    def allows(self, argument: str, tensor: torch.Tensor) -> bool:
-        return argument not in self.written and super().allows(argument, tensor)
 
 
 def _not_on_npu() -> Exception:
@@ -77,9 +66,10 @@ def _judge_mixed(mixing: Mixing, wrapper: bool, call: Call) -> None:
 
 def _same_device(op: Operator, profile: Profile, row: Mapping[str, str]) -> Check:
     wrapper = row.get("devices") == "wrapper"
-    moves = not profile.legacy_kernels and profile.cann_version.at_least("9.1.0")
+    since = profile.host_operands_from_cann
+    moves = since and profile.cann_version.at_least(since)
     listed = f"{row.get('host_args', '')},{row.get('moved_args', '') if moves else ''}"
-    mixing = _Mixing(
+    mixing = Mixing(
         host_scalars=not wrapper,
         host_arguments=frozenset(listed.split(",")) - {""},
         written=frozenset(each.name for each in op.schema.arguments if each.alias_info and each.alias_info.is_write),

@@ -18,7 +18,9 @@ pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
 @pytest.fixture(autouse=True)
-def no_alarm(fresh_chip):
+def no_alarm(fresh_chip, dtype):
+    if dtype == torch.bfloat16 and npu_emu.current_soc().name == "ascend310b":
+        pytest.skip("this chip's documents exclude bfloat16 from kernels that the models need")
     with npu_emu.record() as findings:
         yield
     assert [str(each) for each in findings if each.kind in ("error", "gap", "race", "fallback")] == []

@@ -164,7 +164,7 @@ void report_non_finite(const Entry& entry, const Stack& arguments, const Stack& 
     if (entry.written[i]) each_tensor(arguments[i], scan);
   }
   each_new_result(entry, results, scan);
-  if (!found.empty()) ask("non_finite", entry.id(), tuple_of(arguments), tuple_of(std::move(found)));
+  if (!found.empty()) ask("non_finite", entry.id(), for_python(arguments), tuple_of(std::move(found)));
 }
 
 }  // namespace npu_emu
