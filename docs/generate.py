@@ -81,7 +81,7 @@ def _fidelity() -> str:
     def cell(profile: Profile, key: str) -> str:
         confidence = profile.evidence[key].confidence if key in profile.evidence else "source"
         value = getattr(profile, key)
-        text = f"{len(value)} overloads" if isinstance(value, tuple) and len(value) > 1 else shown(profile, key)
+        text = f"{len(value)} operators" if isinstance(value, tuple | dict) and len(value) > 1 else shown(profile, key)
         return text + ("" if confidence == "source" else f" ({confidence})")
 
     doubtful = [key for key in Facts.__struct_fields__ if any(cell(each, key).endswith(")") for each in profiles)]

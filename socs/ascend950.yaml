@@ -75,6 +75,16 @@ host_operands_from_cann:
   value: 9.1.0
   source: "Ascend/op-plugin: op_plugin/utils/op_api_common.h is_ascend950_path"
   confidence: source
+withdrawn_operators:
+  value:
+    npu::npu_prompt_flash_attention: Interface npu_prompt_flash_attention is no longer supported on Ascend950.
+    npu::npu_incre_flash_attention: Interface npu_incre_flash_attention is no longer supported on Ascend950.
+    npu::npu_fusion_attention_v3: Ascend950 not support
+    npu::npu_fusion_attention_grad_v3: Ascend950 not support
+    npu::npu_mla_prolog_v2: npu_mla_prolog_v2 not support on this soc version, please use npu_mla_prolog_v3
+    npu::npu_ciou_backward: npu_ciou_backward is not supported on Ascend950 and above
+  source: "Ascend/op-plugin: the FlashAttention, MlaPrologV2 and Ciou kernels in op_plugin/ops/opapi"
+  confidence: source
 
 # The first variant is the default.
 variants:

@@ -14,9 +14,9 @@ def shown(profile: Profile, key: str) -> str:
     value = getattr(profile, key)
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | dict):
         return ", ".join(map(str, value)) or "-"
-    return value.name if isinstance(value, Path) else "-" if value in (None, {}) else str(value)
+    return value.name if isinstance(value, Path) else "-" if value is None else str(value)
 
 
 def _list(profiles: list[Profile]) -> None:

@@ -17,6 +17,7 @@ from npu_emu import findings
 from npu_emu.core import dispatcher, encoding, operators
 from npu_emu.core import session as sessions
 from npu_emu.native import library
+from npu_emu.ops import leniency
 from npu_emu.rules import Kernel, Operator, Rule
 
 # How torch says that a kernel lacks a dtype, as against an argument being wrong.
@@ -180,6 +181,8 @@ def _is_half_to_float(op: Operator, arguments: Mapping[str, Any]) -> bool:
 def _widening(op: Operator, rule: Rule, arguments: Mapping[str, Any], message: str) -> Kernel | None:
     if op.layout != "dense" or not op.name.startswith("aten::"):
         return None
+    if lenient := leniency.kernel_for(op, arguments, message):
+        return lenient
     if _is_half_to_float(op, arguments):
         return _softmax_in_float(op)
     if not _LACKS_DTYPE.search(message):

@@ -119,6 +119,9 @@ class Facts(Struct, frozen=True, kw_only=True):
     channels_last: Annotated[bool, _about("Whether a tensor can be asked for in a channels-last memory format.")]
     casts_to_float64: Annotated[bool, _about("Whether `.double()` gives float64. If not, it gives float32.")]
     legacy_table: Annotated[Path, _about("The table of the operators that are missing without `legacy_kernels`.")]
+    withdrawn_operators: Annotated[
+        dict[str, str], _about("Operators that this chip refuses in every overload, each with the error's text.")
+    ] = {}
     scaled_matmul: Annotated[bool, _about("Whether `_scaled_mm` and `_scaled_grouped_mm` exist.")]
     host_operators: Annotated[
         tuple[str, ...],

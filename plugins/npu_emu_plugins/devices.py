@@ -29,10 +29,8 @@ def _not_on_npu() -> Exception:
 
 
 def _judge_put_on_host(call: Call) -> None:
-    """A CPU tensor is left to torch's own kernel, which fetches a single value but no indices."""
-    if any(name == "indices" and not tensor.is_cpu for name, tensor in call.tensors()):
-        call.refuse(RuntimeError("indices should be either on cpu or on the same device as the indexed tensor (cpu)"))
-    if call["values"].dim():
+    """A CPU tensor is left to torch's own kernel, which gets the indices and can fetch a single value."""
+    if call["values"].dim() and not call["values"].is_cpu:
         call.refuse(
             RuntimeError(
                 "Expected all tensors to be on the same device, but found at least two devices, "

@@ -101,12 +101,12 @@ def test_indices_may_be_anywhere(device, two_devices):
     assert x.grad.tolist() == [1, 0, 0, 7]
 
 
-def test_a_cpu_tensor_takes_an_npu_value_but_no_npu_index():
+def test_a_cpu_tensor_takes_an_npu_value_and_is_written_but_not_read_by_an_npu_index():
     x, index = torch.zeros(3), torch.tensor([0, 2])
     x[index] = torch.tensor(5.0, device="npu")
     assert x.is_cpu and x.tolist() == [5, 0, 5]
-    with pytest.raises(RuntimeError, match="indices should be either on cpu or on the same device"):
-        x[index.npu()] = 1
+    x[index.npu()] = 1
+    assert x.tolist() == [1, 0, 1]
     with pytest.raises(RuntimeError, match=SAME_DEVICE):
         x[index.npu()]
 

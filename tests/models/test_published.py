@@ -61,7 +61,8 @@ def test_a_language_model_trains_to_a_falling_loss(dtype):
     batch = AutoTokenizer.from_pretrained(GPT)(
         ["The emulator computes real values on an ordinary computer."], return_tensors="pt"
     ).to("npu")
-    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-4, eps=1e-4 if dtype == torch.float16 else 1e-8)
+    # In pure float16, Adam's second moment underflows on any device, and only a large eps keeps the steps small.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-4, eps=1e-2 if dtype == torch.float16 else 1e-8)
     losses = []
     for _ in range(4):
         loss = model(**batch, labels=batch["input_ids"]).loss

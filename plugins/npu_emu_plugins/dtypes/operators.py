@@ -21,6 +21,12 @@ _CPP_TYPES = {
     "torch.complex64": "c10::complex<float>",
     "torch.complex128": "c10::complex<double>",
 }
+_SCALAR_TYPES = {
+    **{f"torch.uint{bits}": f"UInt{bits}" for bits in (16, 32, 64)},
+    "torch.complex32": "ComplexHalf",
+    "torch.complex64": "ComplexFloat",
+    "torch.complex128": "ComplexDouble",
+}
 _CAVEATS = {
     "undocumented": "{kernel} is not documented for {chip}. It ran here, but the chip may lack it.",
     "reported": "{kernel} has been reported to fail on a device of the family of {chip}. It ran here.",
@@ -113,7 +119,8 @@ def _judge_rank(profile: Profile, routes: Sequence[Route], call: Call) -> None:
 def _judge_before_kernel(route: Route, argument: str, call: Call) -> None:
     for tensor in on_device(call[argument]) if _CONDITIONS[route.when](call) else ():
         if tensor.dtype in route.refuses:
-            text = route.error.format(cpp_type=_CPP_TYPES.get(str(tensor.dtype), tensor.dtype))
+            name = str(tensor.dtype)
+            text = route.error.format(cpp_type=_CPP_TYPES.get(name, name), scalar_type=_SCALAR_TYPES.get(name, name))
             call.refuse(RuntimeError(text + error_suffix("OPS", ErrorCode.TYPE)))
 
 

@@ -44,6 +44,7 @@ class Support:
     """Whether the evidence is strong enough to refuse on."""
     promotes: bool
     limits_rank: bool
+    max_rank: int
     caveat: str
     evidence: Evidence
 
@@ -113,7 +114,8 @@ def supports_of(profile: Profile, kernel: str) -> dict[str, Support]:
                 disputed=_dtypes(row.get("disputed", ""), path),
                 binding=row["evidence"] != "weak",
                 promotes=row.get("promotes") == "yes",
-                limits_rank=row.get("rank") == "limited",
+                limits_rank=bool(rank := row.get("rank", "")),
+                max_rank=min(profile.max_rank, int(rank)) if rank.isdecimal() else profile.max_rank,
                 caveat=row.get("caveat", ""),
                 evidence=_evidence(row),
             )

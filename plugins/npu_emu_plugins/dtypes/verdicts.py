@@ -49,10 +49,10 @@ def judge_dtype(call: Call, profile: Profile, support: Support, dtype: torch.dty
 
 
 def judge_rank(call: Call, profile: Profile, support: Support, parameter: str, tensor: torch.Tensor) -> None:
-    if tensor.dim() <= profile.max_rank:
+    if tensor.dim() <= support.max_rank:
         return
     if support.limits_rank:
-        _refuse(call, support.kernel, f"The {parameter} tensor cannot be larger than {profile.max_rank} dimensions.")
+        _refuse(call, support.kernel, f"The {parameter} tensor cannot be larger than {support.max_rank} dimensions.")
     call.note(
         "unverified",
         f"{support.kernel} may refuse {tensor.dim()} dimensions: most kernels take no more than {profile.max_rank}.",
@@ -88,10 +88,11 @@ def dtype_check(
 
 def rank_check(judge: Callable[[Call], None], profile: Profile, supports: Sequence[Support]) -> Check:
     binding = any(support.limits_rank for support in supports)
+    most = min((support.max_rank for support in supports), default=profile.max_rank)
     return Check(
         judge,
-        f"at most {profile.max_rank} dimensions" + ("" if binding else "; more run, unverified"),
-        when_rank_above=profile.max_rank,
+        f"at most {most} dimensions" + ("" if binding else "; more run, unverified"),
+        when_rank_above=most,
         only_notes=not binding,
         source=sources(supports) if binding else profile.evidence["max_rank"].source,
         confidence="source" if binding else "inferred",

@@ -34,6 +34,9 @@ def placement(op: Operator, profile: Profile) -> Rule | None:
     if not profile.legacy_kernels and (op.name,) in read_table(profile.legacy_table, "op"):
         advice = "Write it with operators that have an aclnn kernel, such as `nn.LSTM` in place of `nn.LSTMCell`."
         return _nowhere(partial(_no_legacy_kernel, op), profile.evidence["legacy_kernels"], advice)
+    if text := profile.withdrawn_operators.get(op.schema.name):
+        advice = "This chip has other operators for the job; see torch_npu's documentation of this one."
+        return _nowhere(partial(ops_error, text), profile.evidence["withdrawn_operators"], advice)
     if not profile.scaled_matmul and (subject := _SCALED_MATMULS.get(base_name(op))):
         message = f"{subject} is supported only on the Ascend950 platform and after."
         advice = "Dequantise and use `torch.matmul`, or use `torch_npu.npu_quant_matmul` with int8."
