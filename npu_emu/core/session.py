@@ -7,8 +7,10 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from npu_emu import errors, findings
@@ -193,6 +195,28 @@ def _before_exit() -> None:
     """Destructors run while Python is going away, and must not call it."""
     library.call("watch", 0)
     library.call("track_order", False)
+    if _started:
+        _let_autograd_settle()
+
+
+def _autograd_is_busy() -> bool:
+    for stat in Path("/proc/self/task").glob("*/stat"):
+        with suppress(OSError):
+            name, _, rest = stat.read_text(errors="replace").partition("(")[2].rpartition(") ")
+            if name.startswith("pt_autograd") and not rest.startswith("S"):
+                return True
+    return False
+
+
+def _let_autograd_settle() -> None:
+    """A device's worker thread wakes the caller of `backward()` first, and frees the pass's Python objects after.
+
+    If Python has begun to finalise by then, taking the GIL kills the worker inside a destructor and the process aborts.
+    """
+    for _ in range(1000):
+        time.sleep(0.002)  # a worker that waits for the GIL gets it now
+        if not _autograd_is_busy():
+            return
 
 
 def install() -> None:

@@ -175,10 +175,16 @@ def _usual_stream() -> streams.Stream:
     return _usual_streams[device]
 
 
+def _cuda_style_graph(graph: NPUGraph, *, enable_annotations: bool = False, **options: Any) -> GraphContext:
+    if enable_annotations:
+        raise TypeError("make_graphed_callables() got an unexpected keyword argument 'enable_annotations'")
+    return GraphContext(graph, **options)
+
+
 class _TorchWithNpuForCuda:
     cuda = types.SimpleNamespace(
         CUDAGraph=NPUGraph,
-        graph=GraphContext,
+        graph=_cuda_style_graph,
         Stream=streams.Stream,
         stream=streams.stream,
         synchronize=devices.synchronize,
