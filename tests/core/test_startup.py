@@ -1,5 +1,7 @@
 """Turning the emulator on, each time in a new interpreter."""
 
+import sys
+
 import pytest
 import torch
 import torch_npu
@@ -108,3 +110,29 @@ def test_an_unwritten_operator_says_so():
     assert [finding.kind for finding in findings] == ["gap"]
     with pytest.raises(RuntimeError, match="missing value for argument 'scores'"):
         npu_nms_rotated(x)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it steers Linux's scheduler")
+def test_exiting_right_after_a_backward_pass_is_clean():
+    """The worker is made to lag, so that it is still waiting for the GIL when Python comes to finalise."""
+    done = run_python(
+        """
+        import atexit, os, sys, time, torch
+        from npu_emu.core import session
+
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        x = torch.ones(4, device="npu", requires_grad=True)
+        x.sum().backward()
+        for thread in set(map(int, os.listdir("/proc/self/task"))) - {os.getpid()}:
+            os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+        atexit._clear()  # other handlers would let go of the GIL by chance
+        atexit.register(session._before_exit)
+        sys.setswitchinterval(5)
+        x.sum().backward()
+        end = time.monotonic() + 0.4
+        while time.monotonic() < end:
+            pass
+        """,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
