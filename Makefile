@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export NPU_EMU_BIN := $(abspath $(BIN))
 
-.PHONY: demo test sweep bench docs clean
+.PHONY: demo test sweep clients bench docs clean
 
 demo: $(VENV)/.demo-$(TORCH)
 	$(BIN)/npu-emu doctor
@@ -17,6 +17,9 @@ test: $(VENV)/.dev-$(TORCH)
 
 sweep: $(VENV)/.dev-$(TORCH)
 	$(BIN)/tox -m sweep
+
+clients: $(VENV)/.clients-$(TORCH)
+	$(BIN)/tox -e clients
 
 bench: $(VENV)/.dev-$(TORCH)
 	$(BIN)/python benchmarks/run.py

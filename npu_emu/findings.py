@@ -13,7 +13,7 @@ from functools import cache
 from types import FrameType
 from typing import Literal
 
-from npu_emu.errors import NotEmulatedError
+from npu_emu.errors import ErrorCode, NotEmulatedError, error_suffix
 
 Kind = Literal["error", "fallback", "numerics", "race", "memory", "unverified", "gap"]
 Confidence = Literal["source", "inferred", "unknown"]
@@ -110,6 +110,18 @@ def refusal(op: str, error: Exception, source: str, advice: str | None = None) -
     """Report that the chip refuses something, and return the error to raise."""
     report("error", op, str(error), source=source, advice=advice)
     return error
+
+
+def failed_check(
+    op: str, message: str, submodule: str = "PTA", code: ErrorCode | None = None, source: str = "Ascend/pytorch"
+) -> Exception:
+    """The `refusal` of one of torch_npu's own checks. With a `code` it gets the ERR suffix."""
+    return refusal(op, RuntimeError(message + (error_suffix(submodule, code) if code else "")), source)
+
+
+def refuse(op: str, error: Exception, source: str, advice: str | None = None) -> None:
+    """Refuse something that the host could compute. The caller must be able to go on if this returns."""
+    raise refusal(op, error, source, advice)
 
 
 def gap(op: str, message: str) -> NotEmulatedError:

@@ -15,6 +15,7 @@ from collections.abc import Iterable, MutableMapping
 import pluggy
 
 from npu_emu.config import Settings
+from npu_emu.dvm.plan import LoopNest, Plan
 from npu_emu.findings import Finding
 from npu_emu.rules import GuardRule, Kernel, Operator, Rule, RuntimeEvent
 from npu_emu.soc.profile import Profile
@@ -62,6 +63,14 @@ def npu_op_constraints(op: Operator, profile: Profile, settings: Settings) -> Ru
     """Return dtypes, limits and numerics for an operator that runs on the device.
 
     Answers are merged field by field, and checks by name, so overriding one leaves the rest.
+    """
+
+
+@hookspec(firstresult=True)
+def npu_tile(loops: LoopNest, profile: Profile, settings: Settings) -> Plan | None:
+    """Return the plan for a launch of a DVM vector kernel. The first answer wins.
+
+    The plan decides which elements are computed. One whose tile needs more than `loops.buffer` is refused.
     """
 
 

@@ -11,13 +11,14 @@ from typing import Any
 import pluggy
 
 from npu_emu import config, hookspecs
+from npu_emu.dvm.plan import Plan
 from npu_emu.errors import ConfigError, PluginError, did_you_mean
 from npu_emu.rules import GuardRule, Rule
 from npu_emu.soc.loader import Catalog
 
 _GROUP = "npu_emu"
 _HOOKS = [name for name in vars(hookspecs) if name.startswith("npu_")]
-_ANSWERS = {"npu_guard": GuardRule, "npu_fallback_policy": Rule, "npu_op_constraints": Rule}
+_ANSWERS = {"npu_guard": GuardRule, "npu_fallback_policy": Rule, "npu_op_constraints": Rule, "npu_tile": Plan}
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ def _signed(answer: Any, plugin: str, hook: str) -> Any:
         raise TypeError(f"it must return a {expected.__name__} or None, not {answer!r}")
     if isinstance(answer, GuardRule):
         _check_guard(answer)
+    if isinstance(answer, GuardRule | Plan):
         return replace(answer, plugin=plugin)
     assert isinstance(answer, Rule)
     if hook == "npu_fallback_policy" and answer.where not in ("device", "cpu", "nowhere", "pieces"):

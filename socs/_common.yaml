@@ -138,6 +138,70 @@ foreach_optimizers:
   source: "Ascend/pytorch: torch_npu/utils/_optim.py"
   confidence: source
 
+# Fused operators and collectives
+fused_tables:
+  value:
+    - tables/fused/norms.tsv
+    - tables/fused/activations.tsv
+    - tables/fused/positions.tsv
+    - tables/fused/caches.tsv
+    - tables/fused/attention.tsv
+    - tables/fused/experts.tsv
+    - tables/fused/quantization.tsv
+    - tables/fused/matmuls.tsv
+  source: "each row names its own source"
+  confidence: source
+collective_table:
+  value: tables/collectives.tsv
+  source: "each row names its own source"
+  confidence: source
+
+# Compiler
+dvm:
+  value: true
+  source: "mindspore-ai/dvm: its table of chips"
+  confidence: source
+dvm_promotes_bf16:
+  value: true
+  source: "Ascend/pytorch: torch_npu/_inductor/dvm/__init__.py"
+  confidence: source
+dvm_int64:
+  value: true
+  source: "Ascend/pytorch: torch_npu/_inductor/dvm/op_emitter.py"
+  confidence: source
+dvm_matmul_inner_limit:
+  value: 65280
+  source: "Ascend/pytorch: torch_npu/_inductor/dvm/op_emitter.py"
+  confidence: source
+dvm_small_matmul:
+  value: 256
+  source: "Ascend/pytorch: torch_npu/_inductor/dvm/op_emitter.py as it was when Atlas A5 support came; later revisions have no limit"
+  confidence: source
+dvm_fuses_host_tensors:
+  value: false
+  source: "Ascend/pytorch: torch_npu/_inductor/dvm/op_emitter.py as it was when Atlas A5 support came; later revisions do not look"
+  confidence: source
+dvm_fuses_reshape:
+  value: false
+  source: "Ascend/pytorch: torch_npu/_inductor/dvm/mlir_fusion.py as it was when Atlas A5 support came; later revisions take them"
+  confidence: source
+dvm_reserved_buffer:
+  value: 512
+  source: "mindspore-ai/dvm: the tile limit of its vector kernels"
+  confidence: source
+tiling_buffer:
+  value: 192 KiB
+  source: "Ascend/pytorch: torch_npu/_inductor/config.py"
+  confidence: source
+persistent_reduction:
+  value: 1024
+  source: "Ascend/pytorch: torch_npu/_inductor, should_use_persistent_reduction"
+  confidence: source
+mlir_backend:
+  value: true
+  source: "Ascend/pytorch: the documents of torch_npu/_inductor"
+  confidence: source
+
 # Allocator
 allocation_padding:
   value: 32

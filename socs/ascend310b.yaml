@@ -59,6 +59,10 @@ dilated_max_pool:
   value: false
   source: "hicann/ops-nn: the pooling documents do not cover this chip; the others before Atlas A5 refuse it"
   confidence: unknown
+dvm:
+  value: false
+  source: "mindspore-ai/dvm has no entry for this chip; Ascend/pytorch: test/test_dvm.py skips it"
+  confidence: source
 
 # The first variant is the default.
 variants:

@@ -85,6 +85,30 @@ withdrawn_operators:
     npu::npu_ciou_backward: npu_ciou_backward is not supported on Ascend950 and above
   source: "Ascend/op-plugin: the FlashAttention, MlaPrologV2 and Ciou kernels in op_plugin/ops/opapi"
   confidence: source
+dvm_promotes_bf16:
+  value: false
+  source: "Ascend/pytorch: torch_npu/_inductor/dvm/__init__.py"
+  confidence: source
+dvm_int64:
+  value: false
+  source: "Ascend/pytorch: torch_npu/_inductor/dvm/op_emitter.py"
+  confidence: source
+dvm_matmul_inner_limit:
+  value: null
+  source: "Ascend/pytorch: torch_npu/_inductor/dvm/op_emitter.py"
+  confidence: source
+tiling_buffer:
+  value: 256 KiB
+  source: "Ascend/pytorch: torch_npu/_inductor/config.py"
+  confidence: source
+persistent_reduction:
+  value: 4096
+  source: "Ascend/pytorch: torch_npu/_inductor, should_use_persistent_reduction"
+  confidence: source
+mlir_backend:
+  value: false
+  source: "Ascend/pytorch: the documents of torch_npu/_inductor"
+  confidence: source
 
 # The first variant is the default.
 variants:

@@ -24,6 +24,9 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("op", metavar="OP", help="such as fmax, aten::add.Tensor or npu_rms_norm")
     explain.add_argument("--soc", metavar="A,B", help="the chips to ask (default: all, and the one in NPU_SOC)")
 
+    tile = commands.add_parser("tile", help="print the tiling plan of each kernel that a line of JSON describes")
+    tile.add_argument("file", nargs="?", metavar="FILE", help="one JSON object a line (default: standard input)")
+
     commands.add_parser("plugins", help="list the loaded plugins and their hooks")
     commands.add_parser("doctor", help="check the installation and build the native layer")
     return parser

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -106,9 +106,9 @@ def _judge(name: str, check: Check, call: Call) -> Kernel | None:
         raise manager.failure(check.plugin, f"its check {name!r} of {call.op.name}", error) from error
 
 
-def _inspect(session: Session, op: Operator, values: Sequence[Any]) -> Kernel | None:
+def _inspect(session: Session, op: Operator, arguments: Mapping[str, Any]) -> Kernel | None:
     rule = rule_for(session, op)
-    call = Call(op, encoding.decode(op, values), session.warn, rule)
+    call = Call(op, arguments, session.warn, rule)
     if rule.where == "nowhere":
         call.refuse(_refusal(op, rule))
     kernel = None if _lacks_kernel(op, rule) else rule.kernel
@@ -137,6 +137,11 @@ def require_on_chip(name: str) -> None:
         raise findings.refusal(name, _refusal(op, rule), rule.source or "", rule.advice)
 
 
+def inspect(name: str, arguments: Mapping[str, Any]) -> None:
+    """Put a call that does not pass through the native layer to the operator's rule. Arguments are by name."""
+    _as_checks_run(_inspect, sessions.current(), operators.describe(name), arguments)
+
+
 def _as_checks_run(function: Callable[..., _Result], *arguments: Any) -> _Result:
     """Checks look at real tensors, which the user's modes are not meant to see, and their refusals come unwrapped."""
     try:
@@ -149,7 +154,8 @@ def _as_checks_run(function: Callable[..., _Result], *arguments: Any) -> _Result
 
 @library.handler("inspect")
 def _inspect_call(entry: EntryId, values: Sequence[Any]) -> int:
-    return encoding.token(_as_checks_run(_inspect, sessions.current(), operator_of(entry), values))
+    op = operator_of(entry)
+    return encoding.token(_as_checks_run(_inspect, sessions.current(), op, encoding.decode(op, values)))
 
 
 @library.handler("non_finite")

@@ -10,7 +10,8 @@ from torch import Tensor
 from npu_emu import findings
 from npu_emu.core import encoding
 from npu_emu.errors import ErrorCode
-from npu_emu.ops.custom import refusal, require_npu
+from npu_emu.findings import failed_check
+from npu_emu.ops.custom import require_npu
 from npu_emu.ops.registry import kernel
 
 _CAST = "npu::npu_dtype_cast"
@@ -42,7 +43,7 @@ def storage_dtype(code: int) -> torch.dtype:
     if name := _ACL_DTYPES.get(code):
         return torch.uint8 if name in _PACKED else getattr(torch, name)
     if (dtype := encoding.dtype_of(code)) is None:
-        raise refusal(_CAST, f"Unsupported data type: {code}", "PTA", ErrorCode.NOT_SUPPORT)
+        raise failed_check(_CAST, f"Unsupported data type: {code}", "PTA", ErrorCode.NOT_SUPPORT)
     return dtype
 
 

@@ -14,7 +14,7 @@ import torch
 from npu_emu import findings
 from npu_emu.core import dispatcher, operators
 from npu_emu.core import session as sessions
-from npu_emu.errors import ErrorCode, error_suffix
+from npu_emu.errors import ErrorCode
 from npu_emu.native import library
 from npu_emu.soc import tables
 
@@ -61,14 +61,9 @@ def install() -> None:
         namespace.impl(_overload(row), operators.IMPLICIT, partial(_run, f"npu::{_overload(row)}"))
 
 
-def refusal(
-    op: str, message: str, submodule: str = "PTA", code: ErrorCode | None = None, source: str = "Ascend/pytorch"
-) -> Exception:
-    """Report that the chip refuses a call, and return the error to raise. With a `code` it gets the ERR suffix."""
-    return findings.refusal(op, RuntimeError(message + (error_suffix(submodule, code) if code else "")), source)
-
-
 def require_npu(op: str, device: torch.device) -> None:
     if device.type != "npu":
         message = "Expected NPU tensor, please check whether the input tensor device is correct."
-        raise refusal(op, message, "PTA", ErrorCode.PARAM, "Ascend/pytorch: torch_npu/csrc/core/npu/DeviceUtils.h")
+        raise findings.failed_check(
+            op, message, "PTA", ErrorCode.PARAM, "Ascend/pytorch: torch_npu/csrc/core/npu/DeviceUtils.h"
+        )

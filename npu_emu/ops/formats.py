@@ -17,9 +17,10 @@ from torch import Tensor
 from npu_emu import findings
 from npu_emu.core import session as sessions
 from npu_emu.errors import ErrorCode
+from npu_emu.findings import failed_check
 from npu_emu.native import library
 from npu_emu.ops import casts, layouts
-from npu_emu.ops.custom import refusal, require_npu
+from npu_emu.ops.custom import require_npu
 from npu_emu.ops.layouts import BASES, NZ_FAMILY, Format
 from npu_emu.ops.registry import kernel
 
@@ -43,7 +44,7 @@ def _warn_once(text: str) -> None:
 
 def _known(code: int) -> Format:
     if code not in BASES:
-        raise refusal(_CAST, f"unknown format type:{code}", source=_SOURCE)
+        raise failed_check(_CAST, f"unknown format type:{code}", source=_SOURCE)
     return Format(code)
 
 
@@ -59,9 +60,11 @@ def _fitted(shape: Sequence[int], format: Format) -> Format:
         return layouts.default_format(rank)
     if BASES[format] == Format.NCDHW and rank < 5:
         target = "FZ_3D" if format == Format.FRACTAL_Z_3D else format.name
-        raise refusal(_CAST, f"dim ({list(shape)}) cannot convert to {target}", source=_SOURCE)
+        raise failed_check(_CAST, f"dim ({list(shape)}) cannot convert to {target}", source=_SOURCE)
     if format == Format.NHWC and rank != 4:
-        raise refusal(_CAST, "input dim should be equal to 4 when InferShapeofNHWC", "OPS", ErrorCode.PARAM, _SOURCE)
+        raise failed_check(
+            _CAST, "input dim should be equal to 4 when InferShapeofNHWC", "OPS", ErrorCode.PARAM, _SOURCE
+        )
     return format
 
 
@@ -100,7 +103,7 @@ def _convert_by_aclnn(tensor: Tensor, target: Format, tile_dtype: int | None) ->
             "npu_format_cast aclnn interface does not support non-contiguous tensor with internal format "
             f"{source.name}."
         )
-        raise refusal(_CAST, message, "OPS", ErrorCode.NOT_SUPPORT, _SOURCE)
+        raise failed_check(_CAST, message, "OPS", ErrorCode.NOT_SUPPORT, _SOURCE)
     itemsize = None if tile_dtype is None else casts.storage_dtype(tile_dtype).itemsize
     return layouts.copy_in_format(tensor, _fitted(tensor.shape, target), itemsize, compact=True)
 
@@ -108,7 +111,7 @@ def _convert_by_aclnn(tensor: Tensor, target: Format, tile_dtype: int | None) ->
 def _convert(tensor: Tensor, target: Format, tile_dtype: int | None) -> Tensor:
     if tile_dtype is not None and not _has_aclnn_cast():
         message = "customize_dtype is not supported by the current soc version."
-        raise refusal(_CAST, message, "PTA", ErrorCode.NOT_SUPPORT, _SOURCE)
+        raise failed_check(_CAST, message, "PTA", ErrorCode.NOT_SUPPORT, _SOURCE)
     if _aclnn_converts(tensor, target):
         return _convert_by_aclnn(tensor, target, tile_dtype)
     source, shape = layouts.format_of(tensor), layouts.stored_shape(tensor) or tensor.shape
@@ -124,7 +127,7 @@ def _convert(tensor: Tensor, target: Format, tile_dtype: int | None) -> Tensor:
         )
     target = _fitted(shape, _permitted(target))
     if layouts.is_internal(source) and layouts.is_internal(target) and BASES[source] != BASES[target]:
-        raise refusal(_CAST, f"unsupported cast from {source.name} to {target.name}", source=_SOURCE)
+        raise failed_check(_CAST, f"unsupported cast from {source.name} to {target.name}", source=_SOURCE)
     return layouts.copy_in_format(tensor, target, compact=False)
 
 
@@ -202,7 +205,7 @@ def _empty_with_format(
     # A tensor without data, for torch's own errors about the shape and the options.
     torch.empty(shape, layout=options["layout"], device="meta")
     if options["pin_memory"]:
-        raise refusal("npu::empty_with_format", "Only dense CPU tensors can be pinned", "OPS", ErrorCode.TYPE)
+        raise failed_check("npu::empty_with_format", "Only dense CPU tensors can be pinned", "OPS", ErrorCode.TYPE)
     format = _fitted(shape, _known(acl_format))
     if layouts.is_internal(format):
         _pass_formats_on()

@@ -10,8 +10,8 @@ import torch
 from npu_emu.core import operators
 from npu_emu.core import session as sessions
 from npu_emu.errors import ProfileError, did_you_mean
+from npu_emu.findings import failed_check
 from npu_emu.native import library
-from npu_emu.ops.custom import refusal
 from npu_emu.runtime import devices
 from npu_emu.soc import tables
 
@@ -32,7 +32,7 @@ def _ban(bans: Any, name: str) -> None:
     message = _UNSAFE_BCE if name == "binary_cross_entropy" else f"aten::{name} is unsafe to autocast."
 
     def refuse(*arguments: Any, **keywords: Any) -> NoReturn:
-        raise refusal(f"aten::{name}", message, source="Ascend/pytorch: torch_npu/csrc/aten/AutoCastOps.cpp")
+        raise failed_check(f"aten::{name}", message, source="Ascend/pytorch: torch_npu/csrc/aten/AutoCastOps.cpp")
 
     bans.impl(name, "AutocastPrivateUse1", refuse)
 

@@ -9,7 +9,7 @@ import torch
 
 from npu_emu.core import session as sessions
 from npu_emu.errors import ErrorCode, error_suffix
-from npu_emu.ops.custom import refusal
+from npu_emu.findings import failed_check
 
 
 def is_support_inf_nan() -> bool:
@@ -24,7 +24,7 @@ def get_npu_overflow_flag() -> bool:
     if is_support_inf_nan():
         message = "Unsupported api when soc_version >= Ascend910B1, please use npu_check_overflow"
         source = "Ascend/pytorch: torch_npu/npu/utils.py"
-        raise refusal("torch.npu.get_npu_overflow_flag", message, "PTA", ErrorCode.NOT_SUPPORT, source)
+        raise failed_check("torch.npu.get_npu_overflow_flag", message, "PTA", ErrorCode.NOT_SUPPORT, source)
     return bool(torch.ops.npu.npu_get_float_status(torch.empty(8, device="npu"))[0].item())
 
 
@@ -54,7 +54,7 @@ def _check_mode(session: sessions.Session) -> None:
             "INF_NAN_MODE_ENABLE shouldn't be set to 0 on the current device. If you want to disable "
             "inf-nan mode, please export INF_NAN_MODE_FORCE_DISABLE=1"
         )
-        raise refusal("torch.npu.init", message, source=session.profile.evidence["overflow"].source)
+        raise failed_check("torch.npu.init", message, source=session.profile.evidence["overflow"].source)
 
 
 def install() -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from npu_emu import findings
 from npu_emu.core import session as sessions
 from npu_emu.errors import ErrorCode, c_integer, error_suffix
-from npu_emu.ops.custom import refusal
+from npu_emu.findings import failed_check
 from npu_emu.runtime import devices
 
 _COMPATIBLE = "TORCH_NPU_USE_COMPATIBLE_IMPL"
@@ -51,7 +51,7 @@ def _accepted(name: str, value: str) -> str:
     """The value that an option takes on this chip when a program asks for `value`."""
     session = sessions.current()
     if name not in _NAMES:
-        raise refusal("torch.npu.set_option", f"invalid npu option name:{name}", source=_SOURCE)
+        raise failed_check("torch.npu.set_option", f"invalid npu option name:{name}", source=_SOURCE)
     locked = {
         "jitCompile": not session.profile.legacy_kernels and "jit_compile",
         "ALLOW_INTERNAL_FORMAT": session.profile.internal_formats == "locked_off" and "allow_internal_format",
@@ -67,7 +67,7 @@ def _accepted(name: str, value: str) -> str:
             "Jit compile set is disabled! If you want to set, "
             "please change the environment variable ACL_OP_INIT_MODE to 0 or 1."
         )
-        raise refusal("torch.npu.set_compile_mode", message, "PTA", ErrorCode.NOT_SUPPORT, _SOURCE)
+        raise failed_check("torch.npu.set_compile_mode", message, "PTA", ErrorCode.NOT_SUPPORT, _SOURCE)
     return value
 
 

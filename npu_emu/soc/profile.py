@@ -162,6 +162,32 @@ class Facts(Struct, frozen=True, kw_only=True):
     graph_capture: Annotated[bool, _about("Whether `NPUGraph` can capture.")]
     foreach_optimizers: Annotated[bool, _about("Whether optimisers default to their foreach form.")]
 
+    # Fused operators and collectives
+    fused_tables: Annotated[
+        tuple[Path, ...],
+        _about("The tables of facts about the `npu_*` operators. A later one outranks an earlier one."),
+    ]
+    collective_table: Annotated[Path, _about("The table of facts about `hccl`.")]
+
+    # Compiler
+    dvm: Annotated[bool, _about("Whether DVM knows the chip.")]
+    dvm_promotes_bf16: Annotated[bool, _about("Whether DVM's vector operators cast bfloat16 operands to float32.")]
+    dvm_int64: Annotated[bool, _about("Whether operators on int64 are fused.")]
+    dvm_matmul_inner_limit: Annotated[
+        Count | None, _about("The longest inner axis of a fused matmul. With a limit, the length must be static.")
+    ] = None
+    dvm_small_matmul: Annotated[
+        int,
+        Meta(ge=0),
+        _about("A matmul is not fused if both of its result's last lengths are static and at most this. 0: no limit."),
+    ]
+    dvm_fuses_host_tensors: Annotated[bool, _about("Whether a node with a CPU tensor can be fused.")]
+    dvm_fuses_reshape: Annotated[bool, _about("Whether the `dvm` backend takes reshapes into its kernels.")]
+    dvm_reserved_buffer: Annotated[Size, _about("The part of `unified_buffer` that tiles cannot use.")]
+    tiling_buffer: Annotated[Size, _about("The unified buffer that the search for tile candidates assumes.")]
+    persistent_reduction: Annotated[Count, _about("The longest reduction that is held whole in one tile.")]
+    mlir_backend: Annotated[bool, _about("Whether `npu_backend` can be `mlir`.")]
+
     # Allocator
     allocation_padding: Annotated[Size, _about("Bytes added to each request.")]
     unpadded_from_cann: Annotated[Version | None, _about("The CANN release from which no padding is added.")] = None

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import difflib
-
-from npu_emu.api import Operator, Profile, ProfileError, Rule, hookimpl, read_table
+from npu_emu.api import Operator, Profile, ProfileError, Rule, did_you_mean, hookimpl, read_table
 
 from . import copies, operators, tables
 
@@ -19,7 +17,7 @@ def npu_configure(profile: Profile) -> None:
     origin = f"{profile.file}: key 'kernel_dtypes'"
     for kernel, names in profile.kernel_dtypes.items():
         if kernel not in (known := tables.kernel_names(profile)):
-            hint = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(kernel, known, n=1))
+            hint = did_you_mean(kernel, known)
             raise ProfileError(f"{origin}: no operator is known to reach a kernel {kernel!r}.{hint}")
         for name in names:
             tables.parse_dtype(name, origin)

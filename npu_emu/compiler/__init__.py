@@ -1,0 +1,1 @@
+"""`torch.compile` on the npu, and the ExecuTorch partitioner."""

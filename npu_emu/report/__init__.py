@@ -1,0 +1,1 @@
+"""What `npu-emu check` gathers, and the forms in which it is shown."""

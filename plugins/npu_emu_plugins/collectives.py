@@ -1,0 +1,1 @@
+"""The dtypes and reductions that each collective takes."""

@@ -1,0 +1,106 @@
+"""What an operator's constraints are written with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from npu_emu.api import Call, ErrorCode, NotEmulatedError, Profile, Settings, acl_error, error_suffix
+from npu_emu_plugins.dtypes.tables import cann_name
+
+from . import _facts
+
+_PARAMETER_INVALID, _TILING_FAILED = 161002, 561002
+
+
+@dataclass
+class Contract:
+    """One call under examination. `c["self"]` is the argument of that name, with its tensors on the npu."""
+
+    call: Call
+    profile: Profile
+    settings: Settings
+    kernel: str
+    """The aclnn kernel that errors name. Constraints may change it."""
+
+    def __getitem__(self, name: str) -> Any:
+        return self.call[name]
+
+    def fact(self, name: str, default: str = "") -> str:
+        """The value of one of this operator's facts on this chip."""
+        found = _facts.find(self.profile, self.call.op, name)
+        return found.value if found else default
+
+    def check(self, holds: object, message: str, code: ErrorCode | None = ErrorCode.PARAM) -> None:
+        """One of op-plugin's own checks, with its text."""
+        if not holds:
+            self.call.refuse(RuntimeError(message + (error_suffix("OPS", code) if code else "")))
+
+    def require(self, holds: object, detail: str, *, tiling: bool = False) -> None:
+        """A documented condition that CANN tests: among its argument checks, or with `tiling` when it plans the work.
+
+        Where the operator is not documented for the chip, a breach is only noted.
+        """
+        if holds:
+            return None
+        if not _facts.is_documented(self.profile, self.call.op):
+            return self.doubt(False, detail)
+        status, prefix = (_TILING_FAILED, "EZ9999") if tiling else (_PARAMETER_INVALID, "AclNN_Parameter_Error(EZ1001)")
+        self.call.refuse(acl_error(f"call {self.kernel} failed", status, f"{prefix}: {detail}"))
+
+    def doubt(self, holds: object, detail: str) -> None:
+        """A condition with weak evidence: the call runs, and leaves an `unverified` finding."""
+        if not holds:
+            self.call.note("unverified", f"{self.kernel} may refuse this call on {self.profile.name}: {detail}")
+
+    def emulated(self, holds: object, what: str) -> None:
+        """Raise `NotEmulatedError` for an argument that the kernel cannot honour."""
+        if not holds:
+            message = f"{what} of torch_npu.{self.call.op.schema.name.removeprefix('npu::')} is not emulated."
+            self.call.note("gap", message)
+            raise NotEmulatedError(message)
+
+    def dtype(self, tensor: torch.Tensor | None, parameter: str, allowed: Collection[torch.dtype]) -> None:
+        """CANN's dtype check of a tensor that it calls `parameter`."""
+        if tensor is not None and tensor.dtype not in allowed:
+            self.require(False, _dtype_complaint(tensor.dtype, parameter, allowed))
+
+    def listed_dtypes(self) -> None:
+        """Check each argument that has a `dtypes:` fact. This follows the constraints, which may call it sooner."""
+        for argument, tensor in self.call.tensors():
+            if (listed := _facts.dtypes(self.profile, self.call.op, argument)) and tensor.dtype not in listed.dtypes:
+                complain = self.require if listed.binding else self.doubt
+                complain(False, _dtype_complaint(tensor.dtype, listed.parameter, listed.dtypes))
+
+
+def _dtype_complaint(dtype: torch.dtype, parameter: str, allowed: Collection[torch.dtype]) -> str:
+    listed = "".join(f"{cann_name(each) or each}," for each in allowed)
+    return (
+        f"Tensor {parameter} not implemented for {cann_name(dtype) or dtype}, "
+        f"should be in dtype support list [{listed}]."
+    )
+
+
+@dataclass(frozen=True)
+class Constraints:
+    judge: Callable[[Contract], None]
+    kernel: str
+    source: str
+    advice: str | None
+
+
+CONSTRAINTS: dict[str, Constraints] = {}
+_Judge = TypeVar("_Judge", bound=Callable[[Contract], None])
+
+
+def constraints(*overloads: str, kernel: str, source: str, advice: str | None = None) -> Callable[[_Judge], _Judge]:
+    """Register what overloads such as `npu_rms_norm` refuse. The docstring is the summary in `npu-emu explain`."""
+
+    def register(judge: _Judge) -> _Judge:
+        CONSTRAINTS.update({f"npu::{name}": Constraints(judge, kernel, source, advice) for name in overloads})
+        return judge
+
+    return register

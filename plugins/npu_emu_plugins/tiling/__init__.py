@@ -1,0 +1,1 @@
+"""How a kernel is split over the vector cores and cut into tiles."""
