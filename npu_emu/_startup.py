@@ -26,8 +26,10 @@ _installed = False
 def register_kernels(session: Session) -> None:
     for module in ("aten", "formats"):
         import_module(f"npu_emu.ops.{module}")
+    from npu_emu.ops.fused import wiring
     from npu_emu.ops.registry import KERNELS
 
+    wiring.install()
     session.kernels = dict(KERNELS)
     # Every implementation writes to the same mapping, so the highest rank must go last.
     session.plugins.call_lowest_first("npu_register_ops", kernels=session.kernels, profile=session.profile)

@@ -1,11 +1,12 @@
 """The `torch.ops.npu` namespace: every operator of torch_npu, with its real schema.
 
-A kernel gets the npu tensors and runs above autograd, so it is differentiated through the operators that it calls,
-or by a `torch.autograd.Function` of its own.
+Most go through the native layer like any other operator. Those that concern a tensor's storage or the device's state
+get the npu tensors themselves and run above autograd, so they are differentiated through the operators that they call.
 """
 
 from __future__ import annotations
 
+import re
 from functools import cache, partial
 from typing import Any
 
@@ -16,7 +17,10 @@ from npu_emu.core import dispatcher, operators
 from npu_emu.core import session as sessions
 from npu_emu.errors import ErrorCode
 from npu_emu.native import library
+from npu_emu.ops.signature import Signature
 from npu_emu.soc import tables
+
+_ON_DEVICE = re.compile(r"_format|_dtype_cast|_float_status|storage_size|^(empty_|npu_dropout_gen|obfuscation_init)")
 
 
 @cache
@@ -37,28 +41,21 @@ def _overload(row: tables.Row) -> str:
     return row["schema"].partition("(")[0]
 
 
-@cache
-def _defaults(name: str) -> tuple[list[Any], dict[str, Any]]:
-    """Those of the positional and of the keyword-only arguments. torch leaves out what is at its default."""
-    arguments = operators.describe(name).schema.arguments
-    positional = [each.default_value for each in arguments if not each.kwarg_only]
-    return positional, {each.name: each.default_value for each in arguments if each.kwarg_only}
-
-
 def _run(name: str, *arguments: Any, **keywords: Any) -> Any:
     sessions.start()
     dispatcher.require_on_chip(name)
     if (kernel := sessions.current().kernels.get(name)) is None:
         raise findings.gap(name, f"The operator 'torch_npu.{name.removeprefix('npu::')}' is not emulated.")
-    positional, keyword_only = _defaults(name)
-    return kernel(*arguments, *positional[len(arguments) :], **keyword_only | keywords)
+    signature = Signature.of(name)
+    return signature.call(kernel, signature.bind(arguments, keywords))
 
 
 def install() -> None:
     namespace = library.permanent_library("npu", "FRAGMENT")
     for row in _rows():
         namespace.define(row["schema"])
-        namespace.impl(_overload(row), operators.IMPLICIT, partial(_run, f"npu::{_overload(row)}"))
+        if _ON_DEVICE.search(overload := _overload(row)):
+            namespace.impl(overload, operators.IMPLICIT, partial(_run, f"npu::{overload}"))
 
 
 def require_npu(op: str, device: torch.device) -> None:

@@ -228,6 +228,11 @@ class Profile(Facts, frozen=True, kw_only=True):
         """Bytes of device memory that programs can use."""
         return self.memory - self.system_memory
 
+    def fused_fact(self, op: str, name: str) -> tables.Fact | None:
+        """What `fused_tables` say of an overload such as `npu::npu_rms_norm` on this chip."""
+        facts, overload = tables.facts(self.fused_tables, self.dtype_family), op.removeprefix("npu::")
+        return facts.get((overload, name)) or facts.get((overload.partition(".")[0], name))
+
     def table_row(self, op: str, layout: str = "dense") -> tables.Row | None:
         """The operator table's row for an overload such as `aten::add.Tensor`."""
         return tables.index(self.operator_table, "op", "layout").get((op.removeprefix("aten::"), layout))

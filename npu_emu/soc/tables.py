@@ -6,6 +6,7 @@ import csv
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from npu_emu.errors import ProfileError
 
@@ -35,3 +36,22 @@ def rows(path: Path, *required: str) -> tuple[Row, ...]:
 def index(path: Path, *columns: str) -> Mapping[tuple[str, ...], Row]:
     """The rows of a tab-separated table by their values in `columns`. Each file is read once."""
     return {tuple(row[column] for column in columns): row for row in rows(path, *columns)}
+
+
+class Fact(NamedTuple):
+    name: str
+    value: str
+    confidence: str
+    source: str
+
+
+@cache
+def facts(paths: tuple[Path, ...], family: str) -> Mapping[tuple[str, str], Fact]:
+    """One family's facts by operator and name. Its own row outranks one for all. `a=b` is found as `a`."""
+    found = {}
+    for path in paths:
+        table = rows(path, "op", "fact", "families", "value", "confidence", "source")
+        for row in (row for wanted in ("*", family) for row in table if wanted in row["families"].split(",")):
+            fact = Fact(row["fact"], row["value"], row["confidence"], row["source"])
+            found |= {(op, fact.name.partition("=")[0]): fact for op in row["op"].split(",")}
+    return found

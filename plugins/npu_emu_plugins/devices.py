@@ -3,11 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 
 import torch
 
-from npu_emu.api import Call, Check, ErrorCode, Mixing, Operator, Profile, Rule, error_suffix, hookimpl
+from npu_emu.api import (
+    TABLES,
+    Call,
+    Check,
+    ErrorCode,
+    Mixing,
+    Operator,
+    Profile,
+    Rule,
+    error_suffix,
+    hookimpl,
+    read_table,
+)
 
 _WRAPPERS = "Ascend/pytorch: torchnpugen/utils.py"
 _KERNELS = "Ascend/op-plugin: op_plugin/utils/op_api_common.h"
@@ -53,10 +65,11 @@ def _judge_mixed(mixing: Mixing, wrapper: bool, call: Call) -> None:
     for name, tensor in tensors:
         if tensor.device != (common := tensors[0][1].device):
             base, _, overload = call.op.name.partition("::")[2].partition(".")
+            method = f"wrapper_{'NPU_' * call.op.name.startswith('aten::')}{overload}_{base}"
             return call.refuse(
                 RuntimeError(
                     f"Expected all tensors to be on the same device, but got {name} is on {tensor.device}, different "
-                    f"from other tensors on {common} (when checking argument in method wrapper_NPU_{overload}_{base})"
+                    f"from other tensors on {common} (when checking argument in method {method})"
                 )
             )
     return None
@@ -110,9 +123,21 @@ def _waiting(op: Operator) -> Check | None:
     return None
 
 
+@cache
+def _custom_rows() -> dict[str, Mapping[str, str]]:
+    rows = read_table(TABLES / "custom_ops.tsv", "schema")
+    return {f"npu::{schema.partition('(')[0]}": row for (schema,), row in rows.items()}
+
+
+def _row(op: Operator, profile: Profile) -> Mapping[str, str]:
+    if op.name.startswith("npu::"):
+        return _custom_rows().get(op.name, {"devices": "nobody"})
+    return profile.table_row(op.name, op.layout) or {}
+
+
 @hookimpl
 def npu_op_constraints(op: Operator, profile: Profile) -> Rule:
-    row = profile.table_row(op.name, op.layout) or {}
+    row = _row(op, profile)
     checks = {}
     if row.get("devices") != "nobody":
         checks["same_device"] = _same_device(op, profile, row)

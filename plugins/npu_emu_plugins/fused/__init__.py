@@ -21,6 +21,7 @@ def _constraints() -> dict[str, Constraints]:
 
 def _judge(constraints: Constraints, profile: Profile, settings: Settings, call: Call) -> None:
     contract = Contract(call, profile, settings, constraints.kernel)
+    contract.tensors_given(constraints.optional)
     constraints.judge(contract)
     contract.listed_dtypes()
 
@@ -28,7 +29,7 @@ def _judge(constraints: Constraints, profile: Profile, settings: Settings, call:
 def _availability(op: Operator, profile: Profile, constraints: Constraints) -> Check | None:
     if _facts.is_documented(profile, op):
         return None
-    fact = _facts.find(profile, op, "available")
+    fact = profile.fused_fact(op.name, "available")
     if fact and fact.value.startswith("no:"):
         text = fact.value.removeprefix("no:").strip()
         return Check(

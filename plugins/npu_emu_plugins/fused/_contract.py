@@ -13,7 +13,8 @@ from npu_emu_plugins.dtypes.tables import cann_name
 
 from . import _facts
 
-_PARAMETER_INVALID, _TILING_FAILED = 161002, 561002
+_EZ1001 = "AclNN_Parameter_Error(EZ1001)"
+_PARAMETER_NULL, _PARAMETER_INVALID, _TILING_FAILED = 161001, 161002, 561002
 
 
 @dataclass
@@ -31,7 +32,7 @@ class Contract:
 
     def fact(self, name: str, default: str = "") -> str:
         """The value of one of this operator's facts on this chip."""
-        found = _facts.find(self.profile, self.call.op, name)
+        found = self.profile.fused_fact(self.call.op.name, name)
         return found.value if found else default
 
     def check(self, holds: object, message: str, code: ErrorCode | None = ErrorCode.PARAM) -> None:
@@ -45,10 +46,11 @@ class Contract:
         Where the operator is not documented for the chip, a breach is only noted.
         """
         if holds:
-            return None
+            return
         if not _facts.is_documented(self.profile, self.call.op):
-            return self.doubt(False, detail)
-        status, prefix = (_TILING_FAILED, "EZ9999") if tiling else (_PARAMETER_INVALID, "AclNN_Parameter_Error(EZ1001)")
+            self.doubt(False, detail)
+            return
+        status, prefix = (_TILING_FAILED, "EZ9999") if tiling else (_PARAMETER_INVALID, _EZ1001)
         self.call.refuse(acl_error(f"call {self.kernel} failed", status, f"{prefix}: {detail}"))
 
     def doubt(self, holds: object, detail: str) -> None:
@@ -67,6 +69,13 @@ class Contract:
         """CANN's dtype check of a tensor that it calls `parameter`."""
         if tensor is not None and tensor.dtype not in allowed:
             self.require(False, _dtype_complaint(tensor.dtype, parameter, allowed))
+
+    def tensors_given(self, optional: Collection[str]) -> None:
+        """torch lets `None` stand for any tensor, but CANN does not."""
+        for each in self.call.op.schema.arguments:
+            if self[each.name] is None and isinstance(each.type, torch.TensorType) and each.name not in optional:
+                detail = f"{_EZ1001}: Expected a proper Tensor but got null for argument {each.name}."
+                self.call.refuse(acl_error(f"call {self.kernel} failed", _PARAMETER_NULL, detail))
 
     def listed_dtypes(self) -> None:
         """Check each argument that has a `dtypes:` fact. This follows the constraints, which may call it sooner."""
@@ -90,17 +99,23 @@ class Constraints:
     kernel: str
     source: str
     advice: str | None
+    optional: Collection[str]
 
 
 CONSTRAINTS: dict[str, Constraints] = {}
 _Judge = TypeVar("_Judge", bound=Callable[[Contract], None])
 
 
-def constraints(*overloads: str, kernel: str, source: str, advice: str | None = None) -> Callable[[_Judge], _Judge]:
-    """Register what overloads such as `npu_rms_norm` refuse. The docstring is the summary in `npu-emu explain`."""
+def constraints(
+    *overloads: str, kernel: str, source: str, advice: str | None = None, optional: Collection[str] = ()
+) -> Callable[[_Judge], _Judge]:
+    """Register what overloads such as `npu_rms_norm` refuse. The docstring is the summary in `npu-emu explain`.
+
+    `optional` names tensors that may be `None` although the schema does not say so.
+    """
 
     def register(judge: _Judge) -> _Judge:
-        CONSTRAINTS.update({f"npu::{name}": Constraints(judge, kernel, source, advice) for name in overloads})
+        CONSTRAINTS.update({f"npu::{name}": Constraints(judge, kernel, source, advice, optional) for name in overloads})
         return judge
 
     return register
