@@ -1,0 +1,1 @@
+"""The parts of upstream's Triton code generator that decide tiling."""

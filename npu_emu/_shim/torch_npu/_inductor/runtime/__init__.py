@@ -1,0 +1,1 @@
+"""The parts of upstream's Triton runtime that group sizes and launch kernels."""
