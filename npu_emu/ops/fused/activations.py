@@ -1,14 +1,108 @@
-"""Activations."""
+"""Activations, plain and gated."""
 
 from __future__ import annotations
 
+import math
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from npu_emu.ops.fused.registry import fused
+from npu_emu.ops.fused.rounding import rounded, wide
+
+_FAST_GELU_SLOPE = 1.702
+_APPROXIMATIONS = ("none", "tanh")
 
 
-@fused("npu_fast_gelu", gradients=["self"])
+def _swish_backward(grad: Tensor, x: Tensor) -> Tensor:
+    gate = torch.sigmoid(x)
+    return grad * gate * (1 + x * (1 - gate))
+
+
+def _halves(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    half = x.shape[dim] // 2
+    return wide(x.narrow(dim, 0, half)), wide(x.narrow(dim, half, half))
+
+
+@fused("npu_fast_gelu", "fast_gelu", gradients=["self"])
 def fast_gelu(x: Tensor) -> Tensor:
-    wide = x.float()
-    return (wide * torch.sigmoid(1.702 * wide)).to(x.dtype)
+    return rounded(wide(x) * torch.sigmoid(_FAST_GELU_SLOPE * wide(x)), x)
+
+
+@fused("npu_fast_gelu_backward")
+def fast_gelu_backward(grad: Tensor, x: Tensor) -> Tensor:
+    return rounded(_swish_backward(wide(grad), _FAST_GELU_SLOPE * wide(x)), x)
+
+
+@fused("npu_gelu", gradients=["self"])
+def gelu(x: Tensor, *, approximate: str) -> Tensor:
+    return rounded(F.gelu(wide(x), approximate=approximate), x)
+
+
+@fused("npu_gelu_backward")
+def gelu_backward(grad: Tensor, x: Tensor, *, approximate: str) -> Tensor:
+    result = torch.ops.aten.gelu_backward(*torch.broadcast_tensors(wide(grad), wide(x)), approximate=approximate)
+    return result.to(torch.result_type(grad, x)).contiguous()
+
+
+@fused("npu_silu", gradients=["self"])
+def silu(x: Tensor) -> Tensor:
+    return rounded(F.silu(wide(x)), x)
+
+
+@fused("npu_silu_")
+def silu_(x: Tensor) -> Tensor:
+    return x.copy_(silu(x))
+
+
+@fused("npu_mish", gradients=["self"])
+def mish(x: Tensor) -> Tensor:
+    return rounded(F.mish(wide(x)), x)
+
+
+@fused("npu_swiglu", gradients=["self"])
+def swiglu(x: Tensor, dim: int) -> Tensor:
+    gate, linear = _halves(x, dim)
+    return rounded(F.silu(gate) * linear, x)
+
+
+@fused("npu_swiglu_backward")
+def swiglu_backward(grad: Tensor, x: Tensor, dim: int) -> Tensor:
+    gate, linear = _halves(x, dim)
+    return rounded(torch.cat([_swish_backward(wide(grad) * linear, gate), wide(grad) * F.silu(gate)], dim), x)
+
+
+@fused("npu_clipped_swiglu")
+def clipped_swiglu(
+    x: Tensor, *, group_index: Tensor | None, dim: int, alpha: float, limit: float, bias: float, interleaved: bool
+) -> Tensor:
+    """Rows beyond the groups, which the chip leaves unwritten, are zero."""
+    dim %= x.dim()
+    gate, linear = wide(x).unflatten(dim, (-1, 2)).unbind(dim + 1) if interleaved else _halves(x, dim)
+    gate = gate.clamp(max=limit)
+    y = gate * torch.sigmoid(alpha * gate) * (linear.clamp(-limit, limit) + bias)
+    if group_index is not None:
+        rows = torch.arange(math.prod(x.shape[:dim]), device=x.device)
+        y = y.where(rows.view(*x.shape[:dim], *[1] * (x.dim() - dim)) < group_index.sum(), 0)
+    return rounded(y, x)
+
+
+@fused("npu_geglu", gradients=["self"])
+def geglu(x: Tensor, dim: int, approximate: int, activate_left: bool) -> tuple[Tensor, Tensor]:
+    gate, linear = _halves(x, dim)[:: 1 if activate_left else -1]
+    activated = F.gelu(gate, approximate=_APPROXIMATIONS[approximate])
+    return rounded(activated * linear, x), rounded(activated, x)
+
+
+@fused("npu_geglu_grad")
+def geglu_grad(grad: Tensor, x: Tensor, activated: Tensor, dim: int, approximate: int, activate_left: bool) -> Tensor:
+    order = 1 if activate_left else -1
+    gate, linear = _halves(x, dim)[::order]
+    of_gate = gelu_backward(wide(grad) * linear, gate, approximate=_APPROXIMATIONS[approximate])
+    return rounded(torch.cat([of_gate, wide(grad) * wide(activated)][::order], dim), x)
+
+
+@fused("npu_gelu_mul")
+def gelu_mul(x: Tensor, *, approximate: str) -> Tensor:
+    return geglu(x, -1, _APPROXIMATIONS.index(approximate), activate_left=True)[0]

@@ -1,0 +1,102 @@
+"""Rotary position embeddings."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_emu.ops.fused.registry import fused
+from npu_emu.ops.fused.rounding import rounded, wide
+
+
+def _quarter_turn(x: Tensor, mode: str) -> Tensor:
+    """Turns each pair of features (a, b) into (-b, a). The mode says how far apart a pair lies."""
+    size = x.shape[-1]
+    gap = 1 if mode == "interleave" else size // (4 if mode == "quarter" else 2)
+    first, second = x.unflatten(-1, (-1, 2, gap)).unbind(-2) if size else (x[..., None], x[..., None])
+    return torch.stack([-second, first], -2).flatten(-3)
+
+
+def _arranged(x: Tensor, mode: str) -> Tensor:
+    return torch.cat([x[..., ::2], x[..., 1::2]], -1) if mode == "interleave-half" else x
+
+
+@fused("npu_rotary_mul", gradients=["self", "r1", "r2"])
+def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, mode: str, rotate: Tensor | None = None) -> Tensor:
+    features = _arranged(wide(x), mode)
+    turned = _quarter_turn(features, mode) if rotate is None else features @ rotate.to(features.dtype)
+    # torch_npu rounds the tables to the dtype of x first.
+    return rounded(features * cos.to(x.dtype) + turned * sin.to(x.dtype), x)
+
+
+@fused("npu_rotary_mul_backward")
+def rotary_mul_backward(grad: Tensor, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> tuple[Tensor, Tensor, Tensor]:
+    grad, features = wide(grad.to(x.dtype)), _arranged(wide(x), mode)
+    dx = grad * cos.to(x.dtype) - _quarter_turn(grad * sin.to(x.dtype), mode)
+    if mode == "interleave-half":
+        dx = dx.unflatten(-1, (2, -1)).mT.flatten(-2)
+    dcos, dsin = (grad * features).sum_to_size(cos.shape), (grad * _quarter_turn(features, mode)).sum_to_size(sin.shape)
+    return rounded(dx, x), rounded(dcos, x), rounded(dsin, x)
+
+
+@fused("npu_interleave_rope")
+def interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return rotary_mul(x, cos, sin, "interleave-half")
+
+
+def _like_query_and_key(query: Tensor, key: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return query.new_empty(query.shape), key.new_empty(key.shape)
+
+
+@fused("npu_apply_rotary_pos_emb", fake=_like_query_and_key)
+def apply_rotary_pos_emb(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, layout: str, mode: str
+) -> tuple[Tensor, Tensor]:
+    """As on the chip, it overwrites `query` and `key`, although the schema does not say so. The results are copies."""
+    results = rotary_mul(query, cos, sin, mode), rotary_mul(key, cos, sin, mode)
+    query.copy_(results[0])
+    key.copy_(results[1])
+    return results
+
+
+def _rows_of_frequencies(sections: Sequence[int], interleaved: bool) -> list[int]:
+    """Which row of the positions (time, height, width) each frequency follows."""
+    if interleaved:
+        return [at % 3 if at < 3 * sections[at % 3] else 0 for at in range(sum(sections))]
+    return [row for row, length in enumerate(sections) for _ in range(length)]
+
+
+def _like_mrope_inputs(positions: Tensor, *arguments: Any, **_: Any) -> tuple[Tensor, Tensor]:
+    return _like_query_and_key(*arguments)
+
+
+@fused("npu_mrope", fake=_like_mrope_inputs)
+def mrope(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    cos_sin_cache: Tensor,
+    head_size: int,
+    *,
+    mrope_section: Sequence[int] | None,
+    rotary_mode: str | None,
+    cache_mode: str | None,
+) -> tuple[Tensor, Tensor]:
+    width, mode = cos_sin_cache.shape[1], rotary_mode or "half"
+    table = torch.embedding(cos_sin_cache, torch.atleast_2d(positions))
+    if mrope_section and any(mrope_section):
+        rows = torch.tensor(_rows_of_frequencies(mrope_section, cache_mode == "interleave") * 2)
+        table = table.gather(0, rows.expand(1, *table.shape[1:]))
+    cos, sin = (
+        (each.repeat(1, 2) if mode == "half" else each.repeat_interleave(2, 1))[:, None]
+        for each in table[0].chunk(2, 1)
+    )
+
+    def embedded(x: Tensor) -> Tensor:
+        heads = x.unflatten(1, (-1, head_size))
+        return torch.cat([rotary_mul(heads[..., :width], cos, sin, mode), heads[..., width:]], -1).flatten(1)
+
+    return embedded(query), embedded(key)

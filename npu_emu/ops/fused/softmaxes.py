@@ -1,0 +1,98 @@
+"""Operators built on a softmax: masking, the loss, and filtering before sampling."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from npu_emu.ops.fused.registry import fused
+from npu_emu.ops.fused.rounding import rounded, wide
+
+_MASKED = -10000.0  # finite, so a row that is masked throughout comes out uniform
+
+
+def _hidden(x: Tensor, mask: Tensor, fixed_triu_mask: bool) -> Tensor:
+    return x.new_ones(x.shape[-2:], dtype=torch.bool).triu(1) if fixed_triu_mask else mask.bool()
+
+
+@fused("npu_scaled_masked_softmax", gradients=["x"])
+def scaled_masked_softmax(x: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool) -> Tensor:
+    return rounded((wide(x) * scale).masked_fill(_hidden(x, mask, fixed_triu_mask), _MASKED).softmax(-1), x)
+
+
+@fused("npu_scaled_masked_softmax_backward")
+def scaled_masked_softmax_backward(
+    grad: Tensor, y: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool
+) -> Tensor:
+    weighted = wide(grad) * wide(y)
+    dx = (weighted - wide(y) * weighted.sum(-1, keepdim=True)) * scale
+    return rounded(dx.masked_fill(_hidden(y, mask, fixed_triu_mask), 0), grad)
+
+
+def _class_weights(
+    log_prob: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, smoothing: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each row's class and its weight, zero if ignored; which rows count; and each class's share of the smoothing."""
+    classes = log_prob.shape[1]
+    weight = log_prob.new_ones(classes) if weight is None else weight.to(log_prob.dtype)
+    counted = target != ignore_index
+    chosen = target.long().where(counted, 0)
+    return chosen[:, None], weight.gather(0, chosen) * counted, counted, weight * (smoothing / classes)
+
+
+@fused("npu_cross_entropy_loss", gradients=["input"])
+def cross_entropy_loss(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: str,
+    ignore_index: int,
+    label_smoothing: float,
+    zloss_scale: float,
+    return_zloss: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The z-loss, which the chip does not compute either, is not emulated."""
+    log_prob = wide(x).log_softmax(1)
+    chosen, weights, counted, shares = _class_weights(log_prob, target, weight, ignore_index, label_smoothing)
+    loss = -log_prob.gather(1, chosen)[:, 0] * weights * (1 - label_smoothing)
+    if label_smoothing:
+        loss = loss - (log_prob * shares).sum(1)
+    loss = loss.where(counted, 0)
+    if reduction != "none":
+        loss = loss.sum(0, keepdim=True) / (weights.sum() if reduction == "mean" else 1)
+    return rounded(loss, x), rounded(log_prob, x), x.new_empty(0), x.new_empty(0)
+
+
+@fused("npu_cross_entropy_loss_backward")
+def cross_entropy_loss_backward(
+    grad: Tensor,
+    log_prob: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    grad_zloss: Tensor | None,
+    lse_for_zloss: Tensor | None,
+    reduction: str,
+    ignore_index: int,
+    label_smoothing: float,
+    zloss_scale: float,
+) -> Tensor:
+    """The z-loss is not emulated."""
+    log_prob = wide(log_prob)
+    chosen, weights, counted, shares = _class_weights(log_prob, target, weight, ignore_index, label_smoothing)
+    wanted = (counted[:, None] * shares).scatter_add(1, chosen, weights[:, None] * (1 - label_smoothing))
+    factor = wide(grad).reshape(-1, 1) / (weights.sum() if reduction == "mean" else 1)
+    return rounded((log_prob.exp() * wanted.sum(1, keepdim=True) - wanted) * factor, grad)
+
+
+@fused("npu_top_k_top_p")
+def top_k_top_p(logits: Tensor, p: Tensor | None, k: Tensor | None) -> Tensor:
+    ascending, order = logits.sort(dim=-1, stable=True)
+    if k is not None:
+        size = logits.shape[1]
+        lowest_kept = (size - k.long()).where((k > 0) & (k < size), 0)
+        ascending = ascending.masked_fill(ascending < ascending.gather(1, lowest_kept[:, None]), -torch.inf)
+    if p is not None:
+        dropped = wide(ascending).softmax(-1).cumsum(-1) <= 1 - wide(p)[:, None]
+        dropped[:, -1:].fill_(False)
+        ascending = ascending.masked_fill(dropped, -torch.inf)
+    return logits.new_empty(logits.shape).scatter_(1, order, ascending)

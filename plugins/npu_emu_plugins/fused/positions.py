@@ -1,0 +1,154 @@
+"""What the chip refuses in rotary position embeddings."""
+
+from __future__ import annotations
+
+from npu_emu.api import ErrorCode
+
+from ._agreement import broadcasts, rank, same_dtype, shape
+from ._contract import Contract, constraints
+
+_CANN = "hicann/ops-transformer: posembedding"
+_MODES = ("half", "interleave", "quarter", "interleave-half")
+
+
+def _among(c: Contract, fact: str, value: object, what: str) -> None:
+    allowed = c.fact(fact)
+    c.require(not allowed or str(value) in allowed.split(","), f"{what} must be {allowed}, not {value}.", tiling=True)
+
+
+def _head_size(c: Contract, size: int, mode: str) -> None:
+    parts = 4 if mode == "quarter" else 2
+    detail = f"input last dim (head_dim) must be {'a multiple of 4' if parts == 4 else 'an even number'}."
+    c.require(size % parts == 0, detail, tiling=True)
+    if limit := c.fact("max_head_size"):
+        c.require(size <= int(limit), f"input last dim (head_dim) should be less than {limit}.", tiling=True)
+
+
+def _rotary_mode(c: Contract) -> None:
+    mode, name = c["rotary_mode"], c.call.op.schema.name.removeprefix("npu::")
+    modes = c.fact("modes", ",".join(_MODES)).split(",")
+    if len(modes) < len(_MODES):
+        c.check(mode in _MODES[:2], f"The rotary_mode of {name} should be half or interleave, but got {mode}")
+        c.check(mode in modes, f"{name} in aclop only support rotary_mode with half, but got {mode}")
+    _among(c, "modes", mode, "rotary_mode")
+
+
+def _table_layout(c: Contract) -> None:
+    """Some chips have a kernel for only some of the ways in which the tables could broadcast."""
+    x, cos = c["self"].shape, c["r1"].shape
+    if c["rotary_mode"] == "interleave":
+        detail = "The shape of the input x, cos and sin is not supported."
+        c.require(sum(size > 1 for size in cos[:-1]) <= 1, detail, tiling=True)
+        return
+    c.require(cos[0] == x[0] or 1 in cos[1:3], "unknow input layout, unable to calculate.", tiling=True)
+    shared = cos[0] != x[0] and cos[1] != x[1] and cos[2] > 1
+    c.doubt(not shared or x[0] * x[1] <= 8 * x[2], "CANN may decline the BNSD layout when B * N exceeds 8 * S.")
+
+
+def _rotation(c: Contract) -> None:
+    x, cos, sin = c["self"], c["r1"], c["r2"]
+    _rotary_mode(c)
+    c.listed_dtypes()
+    if not x.numel():
+        return
+    rank(c, "self", 3, 4, tiling=True)
+    rank(c, "r1", x.dim(), x.dim(), tiling=True)
+    c.require(cos.shape == sin.shape, "cos shape and sin shape should be equal.", tiling=True)
+    detail = f"input last dim (head_dim) should be equal, but get x [{x.shape[-1]}] and cos [{cos.shape[-1]}]."
+    c.require(cos.shape[-1] == x.shape[-1], detail, tiling=True)
+    _head_size(c, x.shape[-1], c["rotary_mode"])
+    c.require(broadcasts(cos.shape, x.shape), "The shape of the input x, cos and sin is not supported.", tiling=True)
+    if c.fact("few_layouts") and x.dim() == cos.dim() == 4 and c.call.arguments.get("rotate") is None:
+        _table_layout(c)
+
+
+@constraints("npu_rotary_mul", kernel="aclnnRotaryPositionEmbeddingV2", source=f"{_CANN}/rotary_position_embedding")
+def rotary_mul(c: Contract) -> None:
+    """3 or 4 dimensions, an even and limited head size, and tables of one shape that broadcast to the input"""
+    _rotation(c)
+    if c["rotate"] is not None:
+        shape(c, "rotate", 2 * c["self"].shape[-1:], tiling=True)
+        c.doubt(not c["self"].requires_grad, "backward is documented as unsupported with a rotate matrix.")
+
+
+@constraints(
+    "npu_rotary_mul_backward",
+    kernel="aclnnRotaryPositionEmbeddingGrad",
+    source=f"{_CANN}/rotary_position_embedding_grad",
+)
+def rotary_mul_backward(c: Contract) -> None:
+    """as the forward operator, with a gradient shaped like the input"""
+    _rotation(c)
+    shape(c, "grad", c["self"].shape, tiling=True)
+
+
+@constraints("npu_interleave_rope", kernel="aclnnInterleaveRope", source=f"{_CANN}/interleave_rope")
+def interleave_rope(c: Contract) -> None:
+    """x is [B, N, S, 64], and the tables are [B, 1, S, 64] or [B, 1, 1, 64]"""
+    x, cos = c["x"].shape, c["cos"].shape
+    same_dtype(c, "x", "cos", "sin")
+    c.require(len(x) == len(cos) == 4, "Shape must be (B,N,S,D).", tiling=True)
+    _among(c, "head_sizes", x[-1], "hiddenDim")
+    c.require(cos == c["sin"].shape, "cos and sin shape must be the same.", tiling=True)
+    c.require(cos[:1] == x[:1], "cos or sin batchSize must same as x batchSize.", tiling=True)
+    c.require(cos[1:2] == (1,), "cos or sin numHead must be 1.", tiling=True)
+    c.require(cos[2:3] in ((1,), x[2:3]), "cos or sin seqLength must be 1 or the same as x seqLength.", tiling=True)
+    c.require(cos[3:] == x[3:], "cos or sin hiddenDim must same as x hiddenDim.", tiling=True)
+
+
+@constraints("npu_apply_rotary_pos_emb", kernel="aclnnApplyRotaryPosEmbV2", source=f"{_CANN}/apply_rotary_pos_emb")
+def apply_rotary_pos_emb(c: Contract) -> None:
+    """query and key differ only in heads, and the tables have one head; layouts and head sizes depend on the chip"""
+    query, mode = c["query"], c["rotary_mode"]
+    c.check(mode in _MODES[:3], f"The layout should be half/quarter/interleave, but got {mode}")
+    # torch_npu takes any other word, such as BSH, for BSND.
+    layout = c["layout"] if c["layout"] in ("SBND", "BNSD", "TND") else "BSND"
+    same_dtype(c, "query", "key", "cos", "sin")
+    _among(c, "layouts", layout, "layout")
+    for name in ("query", "key", "cos"):
+        rank(c, name, len(layout), len(layout), tiling=True)
+    _among(c, "head_sizes", query.shape[-1], "The last dim")
+    _head_size(c, query.shape[-1], mode)
+    heads = layout.index("N")
+    before, after = query.shape[:heads], query.shape[heads + 1 :]
+    shape(c, "key", [*before, *c["key"].shape[heads : heads + 1], *after], tiling=True)
+    table, batch = [*before, 1, *after], layout.find("B")
+    if batch >= 0 and c.fact("shared_tables") and c["cos"].shape[batch] == 1:
+        table[batch] = 1
+    shape(c, "cos", table, tiling=True)
+    shape(c, "sin", table, tiling=True)
+
+
+def _sections(c: Contract) -> None:
+    sections, tokens, width = list(c["mrope_section"] or ()), len(c["query"]), c["cos_sin_cache"].shape[-1]
+    if not any(sections):
+        shape(c, "positions", [tokens])
+        return
+    c.require(len(sections) in (3, 4), f"mrope_section must have 3 or 4 entries, but is {sections}.")
+    c.require(2 * sum(sections) == width, f"mrope_section {sections} must add up to half of rotary_dim {width}.")
+    c.require(len(sections) == 3 or c["cache_mode"] != "interleave", "Four sections need the default cache_mode.")
+    shape(c, "positions", [len(sections), tokens])
+    known = c.fact("sections")
+    c.doubt(not known or ",".join(map(str, sections)) in known.split(), f"the documented sections are {known}.")
+
+
+@constraints("npu_mrope", kernel="aclnnRopeWithSinCosCacheV2", source="Ascend/op-plugin: torch_npu-npu_mrope.md")
+def mrope(c: Contract) -> None:
+    """matrices of whole heads in one dtype, aligned head and rotary sizes, and sections that fill the rotary size"""
+    mode, cache_mode = c["rotary_mode"], c["cache_mode"]
+    c.check(mode in (None, *_MODES[:2]), "rotary_mode only support half or interleave", ErrorCode.VALUE)
+    known = cache_mode in (None, "default", "interleave")
+    c.check(known, "cache_mode only support default or interleave", ErrorCode.VALUE)
+    same_dtype(c, "query", "key", "cos_sin_cache")
+    for name in ("query", "key", "cos_sin_cache"):
+        rank(c, name, 2, 2)
+    query, key, head, width = c["query"], c["key"], c["head_size"], c["cos_sin_cache"].shape[-1]
+    c.require(len(query) == len(key), f"query has {len(query)} tokens, but key has {len(key)}.")
+    c.require(0 < width <= head, f"rotary_dim {width} must be positive and at most head_size {head}.")
+    whole = head > 0 and query.shape[-1] % head == key.shape[-1] % head == 0
+    c.require(whole, f"The last axes of query and key must be multiples of head_size {head}.")
+    if alignment := c.fact("alignment"):
+        unit = max(int(alignment) // query.element_size(), 1)
+        detail = f"head_size {head} and rotary_dim {width} must be multiples of {unit}."
+        c.require(head % unit == width % unit == 0, detail)
+    _sections(c)
