@@ -11,4 +11,6 @@ from npu_emu.runtime.versions import is_gte_cann_version as _is_gte_cann_version
 from torch_npu._C import _distributed_c10d
 from torch_npu._C._options import *
 
-__getattr__, __dir__ = _exports.only_gaps(__name__, "_NPUTaskGroupHandle")
+__getattr__, __dir__ = _exports.on_demand(
+    __name__, _exports.gaps(__name__, "_NPUTaskGroupHandle") | _exports.submodules(__name__, "dvm")
+)

@@ -1,0 +1,18 @@
+"""Hand-written DVM kernels: `@dvm.kernel`."""
+
+from npu_emu.compiler import kernels as _kernels
+from npu_emu.compiler.kernels import KERNEL_FACTORY, Ascend310B1, Ascend910_9391, Ascend910B1, Ascend950, kernel
+from npu_emu.runtime import exports as _exports
+from torch_npu._C.dvm import DataType, DynGraphSplitKernel, DynKernel, GraphSplitKernel, NDObject
+from torch_npu._C.dvm import TorchKernel as Kernel
+
+bool_ = DataType.bool
+float16 = DataType.float16
+bfloat16 = DataType.bfloat16
+float32 = DataType.float32
+int32 = DataType.int32
+int64 = DataType.int64
+
+__getattr__, __dir__ = _exports.on_demand(
+    __name__, {"is_ascend950": _kernels.is_ascend950, **_exports.submodules(__name__, "config")}
+)

@@ -1,0 +1,305 @@
+"""`@dvm.kernel` and its kernel classes: DVM bound to the active chip, its tiling plugins and its devices."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from math import prod
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from npu_emu import findings
+from npu_emu.compiler import kernels_arguments as arguments
+from npu_emu.compiler.kernels_launch import launch
+from npu_emu.config import Settings
+from npu_emu.core import session as sessions
+from npu_emu.core.session import Session
+from npu_emu.dvm import coverage, ir
+from npu_emu.dvm.arithmetic import DTYPES
+from npu_emu.dvm.builder import Builder
+from npu_emu.dvm.graph import Dialect
+from npu_emu.dvm.interpreter import Program
+from npu_emu.dvm.ir import misuse
+from npu_emu.dvm.plan import LoopNest, Plan
+from npu_emu.errors import PluginError
+from npu_emu.native import library
+
+Ascend910B1, Ascend310B1, Ascend910_9391, Ascend950 = 220, 240, 250, 260
+
+_CONFIG = "torch_npu._inductor.dvm.config"
+_KEPT_PROGRAMS, _KEPT_PLANS = 256, 4096
+
+_Kept = TypeVar("_Kept")
+_plans: WeakKeyDictionary[Session, dict[tuple[Settings, LoopNest], Plan]] = WeakKeyDictionary()
+
+
+def is_ascend950() -> bool:
+    """Upstream's own test, for programs that read it. The emulator asks the profile."""
+    return sessions.current().profile.soc_version >= Ascend950
+
+
+def _switch(name: str) -> bool:
+    """An attribute of `dvm.config`. Nobody can have set one before that module is imported."""
+    return getattr(sys.modules.get(_CONFIG), name, False)
+
+
+def _require_dvm(session: Session) -> None:
+    if not session.profile.dvm:
+        error = RuntimeError(f"DVM EXCEPTION. reason: Unrecognized SoC Version: {session.profile.device_name}")
+        raise findings.refusal(ir.OP, error, session.profile.evidence["dvm"].source, "This chip has no DVM.")
+
+
+def _dialect(session: Session, casts_back: bool) -> Dialect:
+    _require_dvm(session)
+    profile, settings = session.profile, session.settings
+    saturates = settings.chip_numerics and settings.saturates(profile)
+    return Dialect(profile.dvm_promotes_bf16, casts_back, not settings.chip_numerics, saturates)
+
+
+def _keep(cache: dict[Any, _Kept], key: object, value: _Kept, limit: int) -> _Kept:
+    """Dynamic shapes may never repeat, so the oldest entry goes when there are too many."""
+    if len(cache) >= limit:
+        cache.pop(next(iter(cache)), None)
+    cache[key] = value
+    return value
+
+
+def _plan(session: Session, loops: LoopNest) -> Plan:
+    known = _plans.setdefault(session, {})
+    if plan := known.get((session.settings, loops)):
+        return plan
+    if (plan := session.ask("npu_tile", loops=loops)) is None:
+        raise PluginError(f"No plugin answers npu_tile for the axes {coverage.describe(loops)}. Is 'tiling' disabled?")
+    coverage.check(loops, plan)
+    return _keep(known, (session.settings, loops), plan, _KEPT_PLANS)
+
+
+class TorchKernel(Builder):
+    """A kernel of fixed shapes. Build it, call `setup()`, then call it or `run` it."""
+
+    _DYNAMIC = False
+
+    def __init__(self, ktype: int, flags: int) -> None:
+        session = sessions.current()
+        session.refresh()
+        self._casts_back = _switch("bf16_vector_keep_promoted")
+        dialect = _dialect(session, self._casts_back)
+        super().__init__(ktype, flags, dialect, dynamic=self._DYNAMIC, cores=session.profile.vector_cores)
+        self.name = self.fullname = "dvm"
+        self._made_for = session.settings
+        self._programs: dict[object, Program] = {}
+        self._latest: Program | None = None
+
+    @property
+    def launches(self) -> list[tuple[LoopNest, Plan]]:
+        """Each loop nest of the latest call with the plan that it ran under."""
+        return list(self._latest.launches) if self._latest else []
+
+    def set_kernel_info(self, name: str, fullname: str) -> None:
+        self.name, self.fullname = name, fullname
+
+    @staticmethod
+    def set_deterministic(enable: bool) -> None:
+        """Reductions always add in one order here."""
+
+    @staticmethod
+    def set_online_tuning(enable: bool) -> None:
+        """Plans come from `npu_tile`, and nothing is timed."""
+
+    def dump(self) -> str:
+        """The values: as built, or as the latest call typed them."""
+        tiles = sum(
+            prod(-(-axis.length // plan.tiles.get(axis.name, 1)) for axis in loops.axes)
+            for loops, plan in self.launches
+        )
+        graph = self._latest.graph if self._latest else self._graph
+        return ir.block(f"vgraph(tile_num={tiles})", (value.definition() for value in graph.values))
+
+    def das(self) -> str:
+        """The stages and their plans. A dynamic kernel has none until it is called."""
+        program = self._latest if self._dynamic else self._program((), ())
+        programs = max((prod(plan.grid.values()) for _, plan in program.launches), default=0) if program else 0
+        return f"// target={self.name}, block_dim={programs}\n{program or ''}"
+
+    def _program(self, inputs: Sequence[Tensor], scalars: Sequence[float]) -> Program:
+        session = sessions.current()
+        walks = tuple((tensor.shape, tensor.stride()) for tensor in inputs) if self._dynamic else ()
+        lengths = tuple((scalars[slot], type(scalars[slot])) for slot in self._shape_scalars)
+        if self._made_for is not session.settings:  # each session has its own, and replaces them on a change
+            self._made_for, self._programs = session.settings, {}
+        if (known := self._programs.get((walks, lengths))) is None:
+            graph = self._specialise(_dialect(session, self._casts_back), walks, scalars)
+            buffer = session.profile.unified_buffer - session.profile.dvm_reserved_buffer
+            program = Program(graph, buffer, partial(_plan, session))
+            return _keep(self._programs, (walks, lengths), program, _KEPT_PROGRAMS)
+        return known
+
+    def _sort(self, given: Sequence[Any], *, with_outputs: bool) -> tuple[list[Tensor], list[float]]:
+        """The tensors and the scalars of a call."""
+        expected = len(self._graph.loads) + with_outputs * len(self._graph.stores)
+        if len(given) != expected:
+            call = "DVM kernel run expects {} tensors" if with_outputs else "Call expects {} input tensors"
+            raise misuse(f"{call.format(expected)}, got {len(given)}")
+        for position, argument in enumerate(given):
+            if not isinstance(argument, Tensor):
+                raise misuse(f"DVM kernel expects a tensor at arg[{position}], got {type(argument).__name__}")
+        return list(given), []
+
+    def _is_captured(self) -> bool:
+        return library.call("is_capturing")
+
+    def _execute(self, given: Sequence[Any], *, with_outputs: bool) -> list[Tensor]:
+        if not self._ready:
+            raise misuse("DVM kernel is not set up. Call setup() after building it")
+        sessions.start()
+        captured = self._is_captured()
+        tensors, scalars = self._sort(given, with_outputs=with_outputs)
+        device = arguments.device_of(tensors)
+        inputs = [
+            arguments.as_input(tensor, load, device, makes_contiguous=with_outputs)
+            for tensor, load in zip(tensors, self._graph.loads, strict=False)
+        ]
+        program = self._latest = self._program(inputs, scalars)
+        loads, stores = program.graph.loads, program.graph.stores
+        inputs = [arguments.fitted(tensor, load) for tensor, load in zip(inputs, loads, strict=True)]
+        outputs = tensors[len(loads) :] or [
+            torch.empty(store.shape, dtype=DTYPES[store.dtype], device=device) for store in stores
+        ]
+        check = arguments.as_output if with_outputs else arguments.fitted
+        targets = [check(tensor, store) for tensor, store in zip(outputs, stores, strict=True)]
+        launch(program, inputs, targets, scalars, captured=captured)
+        return outputs
+
+    def __call__(self, *inputs: Any) -> Any:
+        """Return the one output, or a tuple of them in the order of the stores."""
+        outputs = self._execute(inputs, with_outputs=False)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def run(self, *inputs_and_outputs: Any) -> None:
+        self._execute(inputs_and_outputs, with_outputs=True)
+
+
+class DynKernel(TorchKernel):
+    """A kernel that takes its lengths, its strides and its scalars from each call."""
+
+    _DYNAMIC = True
+    _CAPTURE = "DynKernel does not support stream capture: dynamic shape requires runtime CodeGen."
+
+    def _is_captured(self) -> bool:
+        if super()._is_captured():
+            raise misuse(self._CAPTURE)
+        return False
+
+    def _sort(self, given: Sequence[Any], *, with_outputs: bool) -> tuple[list[Tensor], list[float]]:
+        loads, stores = len(self._graph.loads), with_outputs * len(self._graph.stores)
+        if len(given) != (expected := loads + stores + len(self._scalars)):
+            raise misuse(f"{'DynKernel' if with_outputs else 'Dynamic call'} expects {expected} args, got {len(given)}")
+        tensors: list[Tensor] = []
+        scalars: list[float] = []
+        for position, argument in enumerate(given):
+            if isinstance(argument, Tensor):
+                tensors.append(argument)
+            elif isinstance(argument, int | torch.SymInt):
+                scalars.append(int(argument))
+            elif isinstance(argument, float | torch.SymFloat):
+                scalars.append(float(argument))
+            elif with_outputs:
+                raise misuse("Unsupported dynamic input type for DynKernel.")
+            else:
+                raise misuse(
+                    f"Unsupported dynamic input type at arg[{position}]. Expected one of: Tensor, c10::SymFloat, "
+                    f"c10::SymInt, float, int. Got Python type: {type(argument).__name__}"
+                )
+        if len(tensors) != loads + stores:
+            raise misuse(f"Dynamic call expects {loads} tensor inputs, got {len(tensors) - stores}")
+        return tensors, scalars
+
+
+def _no_run(name: str) -> Exception:
+    return misuse(f"{name}::Run is unsupported. Use Call/__call__ to create outputs internally.")
+
+
+class GraphSplitKernel(TorchKernel):
+    """A kernel that may hold anything, and allocates its outputs itself."""
+
+    def __init__(self) -> None:
+        super().__init__(self.K_SPLIT, 0)
+
+    def run(self, *inputs_and_outputs: Any) -> None:
+        raise _no_run("GraphSplitKernel")
+
+
+class DynGraphSplitKernel(DynKernel):
+    _CAPTURE = "DynGraphSplitKernel does not support stream capture: dynamic shape requires runtime Infer."
+
+    def __init__(self) -> None:
+        super().__init__(self.K_SPLIT, self.F_DYN)
+
+    def run(self, *inputs_and_outputs: Any) -> None:
+        raise _no_run("DynGraphSplitKernel")
+
+
+KERNEL_FACTORY: dict[tuple[str, bool], Callable[[], TorchKernel]] = {
+    ("split", False): GraphSplitKernel,
+    ("split", True): DynGraphSplitKernel,
+    **{
+        (name, dynamic): partial(DynKernel if dynamic else TorchKernel, ktype, flags | Builder.F_DYN * dynamic)
+        for name, ktype, flags in (
+            ("vector", Builder.K_VEC, 0),
+            ("spec", Builder.K_VEC, Builder.F_SPEC),
+            ("mix", Builder.K_MIX, 0),
+        )
+        for dynamic in (False, True)
+    },
+}
+
+
+def _synchronize(kobj: TorchKernel, given: Sequence[Any]) -> None:
+    """What `dvm.config.debug_mode` adds to a call."""
+    try:
+        torch.accelerator.synchronize()
+    except Exception as error:
+        kinds = [
+            f"Tensor(shape={tuple(each.shape)}, dtype={each.dtype}, device={each.device})"
+            if isinstance(each, Tensor)
+            else type(each).__name__
+            for each in given
+        ]
+        shapes = ",".join(str(each.shape) for each in given if isinstance(each, Tensor))
+        facts = {"kernel_name": kobj.name, "dump_id": shapes, "args": kinds, "dump": kobj.dump(), "das": kobj.das()}
+        lines = [f"{name}={fact}" for name, fact in facts.items()]
+        print("DVM debug sync failed.", *lines, f"error={type(error).__name__}: {error}", sep="\n", file=sys.stderr)
+        raise
+
+
+def kernel(ktype: str = "split", dyn_shape: bool = False) -> Callable[[Callable[[Any], object]], Any]:
+    """Decorate a function that builds a kernel on its one argument. It runs once, now.
+
+    The result is called with the inputs and returns the outputs. Its `run` takes the outputs too, and its `kobj` is
+    the kernel. `ktype` is `vector`, `spec`, `mix` or `split`.
+    """
+
+    def decorate(build: Callable[[Any], object]) -> Any:
+        kobj = KERNEL_FACTORY[ktype, dyn_shape]()
+        kobj.name = kobj.fullname = getattr(build, "__name__", "<unknown>")
+        build(kobj)
+        kobj.setup()
+
+        def entry(method: Callable[..., Any]) -> Any:
+            def call(*given: Any, **ignored: Any) -> Any:
+                result = method(*given)
+                if _switch("debug_mode"):
+                    _synchronize(kobj, given)
+                return result
+
+            return call
+
+        function: Any = wraps(build)(entry(kobj))
+        function.run, function.kobj = entry(kobj.run), kobj
+        return function
+
+    return decorate

@@ -1,0 +1,106 @@
+"""Describes a loop stage to the tiling plugins: its merged axes, its accesses and its need for buffer space."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from npu_emu.dvm import ir
+from npu_emu.dvm.ir import Shape, Value, Varying, dense_strides
+from npu_emu.dvm.plan import Axis, LoopNest
+from npu_emu.dvm.stages import Loop, Place
+
+_LETTERS = "xyztvw"
+
+
+class Walk(NamedTuple):
+    """How a load or a store steps through a buffer, along each axis of the nest."""
+
+    buffer: int
+    offset: int
+    strides: Shape
+
+
+class Nest:
+    """A loop stage on merged axes. These stay in the order of the tensors' dimensions, reduced or not."""
+
+    def __init__(self, loop: Loop, buffer: int) -> None:
+        self.loop = loop
+        kept = tuple(1 if dim in loop.reduced else size for dim, size in enumerate(loop.shape))
+        places = [*loop.loads.values(), *(place for _, place in loop.stores)]
+        places += [Place(place.buffer, kept, dense_strides(kept)) for _, place in loop.reductions]
+        rows = [_along(loop.shape, place) for place in places]
+        groups = _merge(loop, rows)
+        self.axes = _named(loop, groups)
+        self.walks = [
+            Walk(place.buffer, place.offset, tuple(row[group[-1]] if group else 1 for group in groups))
+            for place, row in zip(places, rows, strict=True)
+        ]
+        """The loads, then the stores, then the reductions."""
+        order = sorted(range(len(groups)), key=lambda axis: self.axes[axis].reduced)
+        strides = tuple(tuple(walk.strides[axis] for axis in order) for walk in self.walks)
+        self.question = LoopNest(
+            axes=tuple(self.axes[axis] for axis in order),
+            loads=strides[: len(loop.loads)],
+            stores=strides[len(loop.loads) :],
+            item_size=(loop.stores + loop.reductions)[0][0].dtype.size,
+            live_bytes=_peak(loop),
+            buffer=buffer,
+        )
+
+
+def _along(shape: Shape, place: Place) -> Shape:
+    strides = (0 if size == 1 else stride for size, stride in zip(place.shape, place.strides, strict=True))
+    return (0,) * (len(shape) - len(place.shape)) + tuple(strides)
+
+
+def _merge(loop: Loop, rows: list[Shape]) -> list[list[int]]:
+    """The dimensions of each axis. A nest over one element has one axis of no dimensions."""
+    groups: list[list[int]] = []
+    for dim, size in enumerate(loop.shape):
+        if size == 1:
+            continue
+        outer = groups[-1][-1] if groups else None
+        alike = (outer in loop.reduced) == (dim in loop.reduced)
+        if outer is not None and alike and all(row[outer] == row[dim] * size for row in rows):
+            groups[-1].append(dim)
+        else:
+            groups.append([dim])
+    return groups or [[]]
+
+
+def _named(loop: Loop, groups: list[list[int]]) -> list[Axis]:
+    reduced = [bool(group) and group[0] in loop.reduced for group in groups]
+    plain, axes = reduced.count(False), []
+    for position, group in enumerate(groups):
+        before = reduced[:position].count(reduced[position])
+        letter = "r" if reduced[position] else _LETTERS[min(plain - 1 - before, len(_LETTERS) - 1)]
+        length = 1
+        for dim in group:
+            length *= loop.shape[dim]
+        dynamic = any(isinstance(loop.shape[dim], Varying) for dim in group)
+        axes.append(Axis(f"{letter}{before + plain * reduced[position]}", length, dynamic))
+    return axes
+
+
+def lifetimes(loop: Loop) -> Iterator[tuple[Value, list[Value]]]:
+    """Each value of the body, then each reduction, with the operands that nothing needs after it."""
+    steps = loop.body + [value for value, _ in loop.reductions]
+    last_use = {operand: value for value in steps for operand in value.operands}
+    for value in steps:
+        yield value, [operand for operand in dict.fromkeys(value.operands) if last_use[operand] is value]
+
+
+def _peak(loop: Loop) -> int:
+    """A value is loaded at its first use and stored at once. A result may take the room of a dying operand."""
+    live: set[Value] = set()
+    peak = max((value.dtype.size for value, _ in loop.stores), default=0)
+    read = {operand for value, _ in lifetimes(loop) for operand in value.operands}
+    for value, dying in lifetimes(loop):
+        if value.op in ir.NUMBERS:
+            continue
+        live |= {operand for operand in value.operands if operand.op not in ir.NUMBERS}
+        reuses = any(operand in live and operand.dtype.size == value.dtype.size for operand in dying)
+        peak = max(peak, sum(each.dtype.size for each in live) + (0 if reuses else value.dtype.size))
+        live = (live - set(dying)) | ({value} & read)
+    return peak

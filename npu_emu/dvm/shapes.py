@@ -1,0 +1,87 @@
+"""Shape rules. A length may be `UNKNOWN`, which agrees with anything."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+from npu_emu.dvm.ir import UNKNOWN, Shape, Varying, misuse
+
+
+def agree(a: Sequence[int], b: Sequence[int]) -> bool:
+    return len(a) == len(b) and all(x == y or UNKNOWN in (x, y) for x, y in zip(a, b, strict=True))
+
+
+def derived(length: int, *sources: int) -> int:
+    """A length computed from others is as uncertain as they are."""
+    if UNKNOWN in sources:
+        return UNKNOWN
+    return Varying(length) if any(isinstance(source, Varying) for source in sources) else length
+
+
+def dimension(op: str, dim: int, rank: int) -> int:
+    if not -max(rank, 1) <= dim < max(rank, 1):
+        raise misuse(f"DVM {op}: dimension {dim} is out of range for rank {rank}")
+    return dim % max(rank, 1)
+
+
+def common(op: str, *shapes: Shape) -> Shape:
+    """The shape that several broadcast to."""
+    result = []
+    for back in range(max(map(len, shapes)), 0, -1):
+        lengths = [shape[-back] for shape in shapes if len(shape) >= back]
+        known = [length for length in lengths if length not in (1, UNKNOWN)]
+        if len(set(known)) > 1:
+            raise misuse(f"DVM {op}: shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
+        result.append(min(known, key=lambda each: isinstance(each, Varying)) if known else derived(1, *lengths))
+    return tuple(result)
+
+
+def broadcast(shape: Shape, target: Shape) -> Shape:
+    """A -1 in the target keeps the length."""
+    added = len(target) - len(shape)
+    result = tuple(shape[dim - added] if size == -1 and dim >= added >= 0 else size for dim, size in enumerate(target))
+    if added < 0 or not all(size == 1 or agree([size], [to]) for size, to in zip(shape, result[added:], strict=True)):
+        raise misuse(f"DVM broadcast: shape {list(shape)} does not broadcast to {list(target)}")
+    return result
+
+
+def reshape(shape: Shape, target: Shape) -> Shape:
+    """One -1 in the target takes what is left."""
+    if UNKNOWN in shape:
+        return target
+    rest = prod(size for size in target if size != -1)
+    result = tuple(derived(prod(shape) // max(rest, 1), *shape) if size == -1 else size for size in target)
+    if target.count(-1) > 1 or prod(result) != prod(shape):
+        raise misuse(f"DVM reshape: shape {list(shape)} cannot become {list(target)}")
+    return result
+
+
+def window(shape: Shape, start: Shape, size: Shape) -> Shape:
+    """The start of a slice, counted from the front."""
+    if len(start) == len(size) == len(shape):
+        first = tuple(begin + whole if begin < 0 < whole else begin for begin, whole in zip(start, shape, strict=True))
+        spans = zip(first, size, shape, strict=True)
+        if all(whole == UNKNOWN or 0 <= begin <= begin + length <= whole for begin, length, whole in spans):
+            return first
+    raise misuse(f"DVM slice: start {list(start)} and size {list(size)} do not lie within shape {list(shape)}")
+
+
+def concat(shapes: Sequence[Shape], dim: int) -> Shape:
+    first = shapes[0]
+    for shape in shapes:
+        if len(shape) != len(first) or not agree(shape[:dim] + shape[dim + 1 :], first[:dim] + first[dim + 1 :]):
+            raise misuse(f"DVM concat: shapes {list(first)} and {list(shape)} differ outside dimension {dim}")
+    lengths = [shape[dim] for shape in shapes]
+    return (*first[:dim], derived(sum(lengths), *lengths), *first[dim + 1 :])
+
+
+def product(op: str, a: Shape, b: Shape, trans_a: bool, trans_b: bool) -> tuple[int, int]:
+    """The rows and columns of a matrix product."""
+    if not (2 <= len(a) <= 4 and 2 <= len(b) <= 4):
+        raise misuse(f"DVM {op}: operands must have rank 2 to 4, not shapes {list(a)} and {list(b)}")
+    rows, inner = a[:-3:-1] if trans_a else a[-2:]
+    other, columns = b[:-3:-1] if trans_b else b[-2:]
+    if not agree([inner], [other]):
+        raise misuse(f"DVM {op}: shapes {list(a)} and {list(b)} have inner lengths {inner} and {other}")
+    return rows, columns
