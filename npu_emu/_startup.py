@@ -43,6 +43,7 @@ def _install() -> None:
         return
     import torch
 
+    from npu_emu.compiler import wiring as compiler
     from npu_emu.core import claims, dispatcher, session
     from npu_emu.native import library
     from npu_emu.ops import custom, rescue  # noqa: F401
@@ -59,6 +60,7 @@ def _install() -> None:
         part.install()
     session.on_start += [dispatcher.check_operator_names, register_kernels, claims.claim]
     wiring.install(import_module("torch_npu.npu"))
+    compiler.install()
 
 
 def _check_autograd_is_unused() -> None:

@@ -4,6 +4,7 @@ from npu_emu.config import Settings
 from npu_emu.dvm.plan import Axis, LoopNest, Plan
 from npu_emu.errors import ErrorCode, NotEmulatedError, ProfileError, acl_error, did_you_mean, error_suffix
 from npu_emu.findings import Finding
+from npu_emu.fusion import Builder, Decomposition, Expression, Node, Operand, Unfused
 from npu_emu.hookspecs import hookimpl
 from npu_emu.rules import Arithmetic, Call, Check, GuardRule, Kernel, Mixing, Operator, Rule, RuntimeEvent
 from npu_emu.soc.profile import Evidence, Profile
@@ -17,16 +18,21 @@ __all__ = [
     "TABLES",
     "Arithmetic",
     "Axis",
+    "Builder",
     "Call",
     "Check",
+    "Decomposition",
     "ErrorCode",
     "Evidence",
+    "Expression",
     "Finding",
     "GuardRule",
     "Kernel",
     "LoopNest",
     "Mixing",
+    "Node",
     "NotEmulatedError",
+    "Operand",
     "Operator",
     "Plan",
     "Profile",
@@ -34,6 +40,7 @@ __all__ = [
     "Rule",
     "RuntimeEvent",
     "Settings",
+    "Unfused",
     "acl_error",
     "did_you_mean",
     "error_suffix",

@@ -17,6 +17,7 @@ import pluggy
 from npu_emu.config import Settings
 from npu_emu.dvm.plan import LoopNest, Plan
 from npu_emu.findings import Finding
+from npu_emu.fusion import Builder, Decomposition, Expression, Node, Operand, Unfused
 from npu_emu.rules import GuardRule, Kernel, Operator, Rule, RuntimeEvent
 from npu_emu.soc.profile import Profile
 
@@ -63,6 +64,27 @@ def npu_op_constraints(op: Operator, profile: Profile, settings: Settings) -> Ru
     """Return dtypes, limits and numerics for an operator that runs on the device.
 
     Answers are merged field by field, and checks by name, so overriding one leaves the rest.
+    """
+
+
+@hookspec(firstresult=True)
+def npu_dvm_supports(node: Node, profile: Profile, settings: Settings) -> bool | Unfused | None:
+    """Say whether `torch.compile` puts a node in a DVM kernel: `True`, `False` or `Unfused("why not")`.
+
+    The first answer wins. A node that is not fused runs as an ordinary operator, under the chip's rules.
+    """
+
+
+@hookspec(firstresult=True)
+def npu_dvm_lower(node: Node, k: Builder, profile: Profile, settings: Settings) -> Expression | Operand | None:
+    """Return what a fused node computes, such as `k.maximum(node["self"], 0)`. The first answer wins."""
+
+
+@hookspec(firstresult=True)
+def npu_dvm_decompose(node: Node, profile: Profile, settings: Settings) -> Decomposition | None:
+    """Return a function that computes a node that DVM cannot take from simpler operators. The first answer wins.
+
+    It is used only if the chip runs the operator and every piece is fused. Otherwise the node stays whole.
     """
 
 

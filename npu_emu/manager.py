@@ -13,12 +13,18 @@ import pluggy
 from npu_emu import config, hookspecs
 from npu_emu.dvm.plan import Plan
 from npu_emu.errors import ConfigError, PluginError, did_you_mean
+from npu_emu.fusion import Expression, Operand, Unfused
 from npu_emu.rules import GuardRule, Rule
 from npu_emu.soc.loader import Catalog
 
 _GROUP = "npu_emu"
 _HOOKS = [name for name in vars(hookspecs) if name.startswith("npu_")]
 _ANSWERS = {"npu_guard": GuardRule, "npu_fallback_policy": Rule, "npu_op_constraints": Rule, "npu_tile": Plan}
+_PLAIN_ANSWERS: dict[str, tuple[Any, str]] = {
+    "npu_dvm_supports": (bool | Unfused, "True, False, an Unfused"),
+    "npu_dvm_lower": (Expression | Operand, "the result of a method of k, an Operand"),
+    "npu_dvm_decompose": (Callable, "a function"),
+}
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,11 @@ def _check_guard(guard: GuardRule) -> None:
 
 
 def _signed(answer: Any, plugin: str, hook: str) -> Any:
+    if answer is not None and hook in _PLAIN_ANSWERS:
+        kinds, wanted = _PLAIN_ANSWERS[hook]
+        if not isinstance(answer, kinds):
+            raise TypeError(f"it must return {wanted} or None, not {answer!r}")
+        return Unfused(f"plugin {plugin!r} declines it") if answer is False else answer
     expected = _ANSWERS.get(hook)
     if answer is None or expected is None:
         return answer

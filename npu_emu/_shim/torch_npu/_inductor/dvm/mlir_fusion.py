@@ -1,0 +1,5 @@
+"""Importing this makes `dvm` the sub-backend."""
+
+from npu_emu.compiler.options import DvmMlirFusionPatch
+
+DvmMlirFusionPatch.enable()

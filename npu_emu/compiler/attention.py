@@ -1,0 +1,95 @@
+"""Keeps attention whole in a compiled graph when torch's fused CPU kernel cannot stand in for the chip's.
+
+The kernel for such calls loops over the batch, so tracing it would unroll the loop and fix the batch size.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch._guards import CompileContext
+
+from npu_emu.ops.layouts import unchecked
+from npu_emu.runtime import random
+
+_SDPA = torch.ops.aten.scaled_dot_product_attention.default
+_AUTOGRAD = DispatchKey.AutogradPrivateUse1  # type: ignore[attr-defined]
+_ARGUMENTS = "Tensor query, Tensor key, Tensor value, Tensor? mask, float dropout, bool causal, float? scale, bool gqa"
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
+    dropout, causal, scale, gqa = options
+    return _SDPA(query, key, value, mask, dropout, causal, scale=scale, enable_gqa=gqa).contiguous()
+
+
+def _forward(query: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """Also returns the generator's state, from which the backward pass draws the same dropout."""
+    state = random.get_rng_state(query.device)
+    return _attend(query, *rest), state
+
+
+def _forward_shapes(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+        size = random.get_rng_state(query.device).numel()
+    batch = torch.broadcast_shapes(query.shape[:1], key.shape[:1], value.shape[:1])
+    return query.new_empty(*batch, *query.shape[1:3], value.size(3)), torch.empty(size, dtype=torch.uint8, device="cpu")
+
+
+def _backward(gradient: Tensor, state: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
+    present = random.get_rng_state(query.device)
+    random.set_rng_state(state, query.device)
+    excluded = torch._C._dispatch_tls_local_exclude_set().remove(DispatchKey.AutogradFunctionality)  # type: ignore[attr-defined]
+    with_autograd = torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+    try:
+        with with_autograd, unchecked(), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            inputs = [each.detach().requires_grad_() for each in (query, key, value)]
+            return tuple(each.contiguous() for each in torch.autograd.grad(_attend(*inputs, *rest), inputs, gradient))
+    finally:
+        random.set_rng_state(present, query.device)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(output[1], *inputs[:4])
+    ctx.options = inputs[4:]
+
+
+def _differentiate(ctx: Any, gradient: Tensor, unused: Any) -> tuple[Tensor | None, ...]:
+    return *torch.ops.npu_emu.attention_backward(gradient, *ctx.saved_tensors, *ctx.options), *[None] * 5
+
+
+def _while_tracing(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    arguments = query, key, value, attn_mask, dropout_p, is_causal
+    compiling = CompileContext.try_get() and not torch.compiler.is_exporting()
+    fusable = query.dim() == key.dim() == value.dim() == 4 and (attn_mask is None or attn_mask.dtype == torch.bool)
+    if compiling and fusable and (dropout_p or value.size(3) != query.size(3)):
+        return torch.ops.npu_emu.attention(*arguments, scale, enable_gqa)[0]
+    return _SDPA._op_dk(_AUTOGRAD, *arguments, scale=scale, enable_gqa=enable_gqa)
+
+
+def install() -> None:
+    forward = torch.library.custom_op(
+        "npu_emu::attention",
+        _forward,
+        mutates_args=(),
+        schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)",
+        tags=[torch.Tag.nondeterministic_seeded],
+    )
+    forward.register_fake(_forward_shapes)
+    forward.register_autograd(_differentiate, setup_context=_save)
+    schema = f"(Tensor gradient, Tensor state, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)"
+    backward = torch.library.custom_op("npu_emu::attention_backward", _backward, mutates_args=(), schema=schema)
+    backward.register_fake(lambda gradient, state, *rest: tuple(each.new_empty(each.shape) for each in rest[:3]))
+    _SDPA.py_impl(_AUTOGRAD)(_while_tracing)

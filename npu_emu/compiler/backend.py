@@ -1,0 +1,44 @@
+"""The Dynamo backend: AOTAutograd traces, and each of its graphs becomes a `Program`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+
+from npu_emu import findings
+from npu_emu.compiler import dynamo, grouping, options, selection, steps
+from npu_emu.compiler.options import Choice
+from npu_emu.compiler.program import Program
+from npu_emu.core import session as sessions
+
+
+def uses_npu(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
+    values = [*inputs, *(node.meta.get("example_value") for node in module.graph.nodes)]
+    return any(isinstance(each, torch.Tensor) and each.device.type == "npu" for each in steps.leaves(values))
+
+
+def _compile(name: str, choice: Choice, module: fx.GraphModule, inputs: Sequence[Any]) -> Program:
+    session, trace = sessions.current(), steps.read(module)
+    selection.select(trace, session, choice)
+    return Program(name, trace, grouping.schedule(trace, choice), session, choice)
+
+
+def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], choice: Choice) -> Any:
+    dynamo.compiling()
+    return aot_autograd(
+        fw_compiler=partial(_compile, "forward", choice),
+        bw_compiler=partial(_compile, "backward", choice),
+        inference_compiler=partial(_compile, "inference", choice),
+        keep_inference_input_mutations=True,
+    )(module, inputs)
+
+
+def in_place_of_inductor(module: fx.GraphModule, inputs: Sequence[Any], config: Mapping[str, Any]) -> Any:
+    if config.get("aot_inductor.package"):
+        raise findings.gap("torch.compile", "AOTInductor is not emulated for the npu.")
+    return compile_graph(module, inputs, options.for_inductor(config, sessions.current().profile))

@@ -1,0 +1,132 @@
+"""Gathers fused steps into kernels, in one pass that looks only at each step's own inputs.
+
+A group stays open until something outside it needs one of its values, and then takes the next place in the order.
+An open group depends only on what has its place already, so no cycle can form. Other steps keep their order.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from npu_emu.compiler.options import Choice
+from npu_emu.compiler.steps import Step, Trace, symbols_of
+
+_LARGEST_SCHEDULER_GROUP = 64
+REDUCTIONS = ("sum", "max", "min")
+_PRODUCTS = ("matmul", "grouped_matmul")
+
+
+class Group:
+    def __init__(self, step: Step, needs: int) -> None:
+        calls = step.expressions()
+        self.steps = [step]
+        self.site = step.value.device, step.origin.stream
+        self.product = step if any(call.method in _PRODUCTS for call in calls) else None
+        shapes = [operand.shape for operand in step.operands]
+        self.reduction = next((f"{shapes} {call.arguments[1]}" for call in calls if call.method in REDUCTIONS), None)
+        self.needs = needs
+        """The latest place that it takes a value from."""
+        self.place: int | None = None
+
+
+def _is_epilogue(product: Step, group: Group) -> bool:
+    step, shape = group.steps[0], tuple(product.value.shape)
+    if len(group.steps) > 1 or group.product or group.reduction or step.is_view:
+        return False
+    batches = {str(operand.shape[:-2]) for operand in step.operands if len(shape) > 2}
+    return str(tuple(step.value.shape)) == str(shape) and batches <= {str(shape[:-2])}
+
+
+def _can_join(producer: Group, consumer: Group, choice: Choice) -> bool:
+    if producer.site != consumer.site or (producer.reduction and not choice.after_reductions):
+        return False
+    if choice.route == "graph":
+        return True
+    if len(producer.steps) + len(consumer.steps) > _LARGEST_SCHEDULER_GROUP:
+        return False
+    if producer.product:
+        return _is_epilogue(producer.product, consumer)
+    return not consumer.product and len({producer.reduction, consumer.reduction} - {None}) <= 1
+
+
+class _Scheduler:
+    def __init__(self, choice: Choice) -> None:
+        self.order: list[Step | Group] = []
+        self._choice = choice
+        self._open: dict[Group, None] = {}
+        self._groups: dict[Step, Group] = {}
+        self._places: dict[Any, int] = {}  # of unfused steps, and of the symbols that they define
+        self._last_barrier = -1
+
+    def close(self, groups: Any = None) -> None:
+        for group in list(self._open if groups is None else groups):
+            if group.place is None:
+                del self._open[group]
+                group.place = len(self.order)
+                self.order.append(group)
+
+    def _merge(self, kept: Group, other: Group) -> Group:
+        if kept.place is None and len(kept.steps) < len(other.steps):
+            kept, other = other, kept
+        kept.steps += other.steps
+        kept.product, kept.reduction = kept.product or other.product, kept.reduction or other.reduction
+        kept.needs = max(kept.needs, other.needs)
+        self._groups.update(dict.fromkeys(other.steps, kept))
+        del self._open[other]
+        return kept
+
+    def _producers(self, step: Step) -> list[Group]:
+        found = dict.fromkeys(self._groups[each] for each in step.inputs() if each in self._groups)
+        return sorted(found, key=lambda group: not group.product)
+
+    def add_unfused(self, step: Step) -> None:
+        self.close(None if step.barrier else self._producers(step))
+        place = self._places[step] = len(self.order)
+        for symbol, _ in symbols_of(step):
+            self._places.setdefault(symbol, place)
+        if step.barrier:
+            self._last_barrier = place
+        self.order.append(step)
+
+    def add_input(self, step: Step) -> None:
+        self._places.update((symbol, -1) for symbol, _ in symbols_of(step))
+
+    def add_fused(self, step: Step) -> None:
+        needed = [self._places.get(each, -1) for each in (*step.inputs(), *step.symbols())]
+        group = self._groups[step] = Group(step, max([self._last_barrier, *needed]))
+        self._open[group] = None
+        placed = []
+        for producer in self._producers(step):
+            if producer.place is None and _can_join(producer, group, self._choice):
+                group = self._merge(producer, group)
+            else:
+                self.close([producer])
+                placed.append(producer)
+        if placed:
+            latest = max(placed, key=lambda each: each.place or 0)
+            if group.needs < (latest.place or 0) and _can_join(latest, group, self._choice):
+                self._merge(latest, group)
+            else:
+                group.needs = max(group.needs, latest.place or 0)
+
+
+def schedule(trace: Trace, choice: Choice) -> list[Step | Group]:
+    """The order of execution: unfused steps, and groups whose own steps are in the graph's order."""
+    scheduler = _Scheduler(choice)
+    for step in trace.inputs:
+        scheduler.add_input(step)
+    for step in trace.steps:
+        (scheduler.add_fused if step.lowered else scheduler.add_unfused)(step)
+    scheduler.close()
+    numbers = {step: number for number, step in enumerate(trace.steps)}
+    order: list[Step | Group] = []
+    for item in scheduler.order:
+        if isinstance(item, Group):
+            item.steps.sort(key=numbers.__getitem__)
+        if isinstance(item, Group) and all(step.is_view for step in item.steps):
+            for step in item.steps:
+                step.lowered = None
+            order += item.steps
+        else:
+            order.append(item)
+    return order

@@ -1,0 +1,129 @@
+"""Writes a group of fused steps as a `@dvm.kernel` function."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._prims_common import is_contiguous_or_false
+
+from npu_emu.compiler.grouping import REDUCTIONS, Group
+from npu_emu.compiler.options import Choice
+from npu_emu.compiler.printing import Printer
+from npu_emu.compiler.steps import SYMBOLIC, Step
+from npu_emu.fusion import Expression, Operand
+
+
+def _dtype(dtype: torch.dtype) -> str:
+    return "dvm.bool_" if dtype == torch.bool else str(dtype).replace("torch.", "dvm.")
+
+
+def _is_static(numbers: Any) -> bool:
+    return all(isinstance(each, int) for each in numbers)
+
+
+def _declared(numbers: Any) -> list[int]:
+    return [each if isinstance(each, int) else -1 for each in numbers]
+
+
+class KernelWriter:
+    """`source` defines the kernel. It is called with `arguments`, and returns the values of `stored`."""
+
+    def __init__(self, name: str, group: Group, stored: list[Step], choice: Choice, show: Printer) -> None:
+        self.stored = stored
+        self.arguments: list[str] = []
+        self._group, self._choice, self._show = group, choice, show
+        self._inputs: dict[tuple[Any, ...], str] = {}
+        self._declarations: list[str] = []
+        self._lines: list[str] = []
+        self._values: dict[Step | Expression, str] = {}
+        self._dynamic = False
+
+        consumed = {each for step in group.steps for each in step.inputs()}
+        staged = [step for step in group.steps if step in consumed and self._reduces(step)]
+        self.ktype = "split" if choice.route == "graph" else "mix" if group.product else "spec" if staged else "vector"
+        for step in group.steps:
+            self._write(step)
+            if self.ktype == "spec" and step in staged:
+                self._lines.append("k.spec_next()")
+        for step in stored:
+            self._lines.append(f"k.store({self._values[step]}, {_dtype(step.value.dtype)})")
+        body = "".join(f"    {line}\n" for line in self._declarations + self._lines)
+        self.source = f"@dvm.kernel(ktype={self.ktype!r}, dyn_shape={self._dynamic})\ndef {name}(k):\n{body}"
+
+    @staticmethod
+    def _reduces(step: Step) -> bool:
+        return any(call.method in REDUCTIONS for call in step.expressions())
+
+    def _declare(self, key: tuple[Any, ...], name: str, declaration: str, argument: str) -> str:
+        if key not in self._inputs:
+            self._inputs[key] = name
+            self._declarations.append(f"{name} = {declaration}")
+            self.arguments.append(argument)
+        return self._inputs[key]
+
+    def _reads_in_place(self, source: Step, operand: Operand) -> bool:
+        if self._group.product or source.lowered or is_contiguous_or_false(source.value):
+            return False
+        if self._choice.view_level == 1:
+            return _is_static(operand.shape + operand.strides) and operand.strides[-1] == 1 and operand.shape[-1] != 1
+        return self._choice.view_level == 2
+
+    def _load(self, source: Step, operand: Operand, *, transposed: bool = False) -> str:
+        """A real tensor may differ from its traced one in strides or dtype, so the call sees to both."""
+        self._dynamic |= not _is_static(operand.shape)
+        name, shape, dtype = source.name, _declared(operand.shape), operand.dtype
+        if transposed:
+            shape[-2:] = shape[-1], shape[-2]
+            return self._declare(
+                (source, "mT"), f"{name}_mT", f"k.load({shape}, {_dtype(dtype)})", f"dense({name}.mT, {dtype})"
+            )
+        if not self._reads_in_place(source, operand):
+            return self._declare((source,), name, f"k.load({shape}, {_dtype(dtype)})", f"dense({name}, {dtype})")
+        static = _is_static(operand.strides)
+        self._dynamic |= not static
+        declaration = f"k.view_load({shape}, {_declared(operand.strides)}, {_dtype(dtype)})"
+        return self._declare(
+            (source,), name, declaration, f"strided({name}, {dtype}, {operand.strides if static else None})"
+        )
+
+    def _text(self, step: Step, value: Any) -> str:
+        if isinstance(value, Expression):
+            return self._values[value]
+        if isinstance(value, Operand):
+            source = step.operands[value]
+            return self._values.get(source) or self._load(source, value)
+        if isinstance(value, SYMBOLIC):
+            self._dynamic = True
+            text, dtype = self._show(value), torch.float32 if isinstance(value, torch.SymFloat) else torch.int64
+            name = text if text.isidentifier() else f"number{len(self._inputs)}"
+            return self._declare((text,), name, f"k.scalar({_dtype(dtype)})", text)
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(self._text(step, each) for each in value)}]"
+        return _dtype(value) if isinstance(value, torch.dtype) else self._show(value)
+
+    def _factors(self, step: Step, arguments: tuple[Any, ...]) -> list[str]:
+        """A matmul's arguments. A transposed input is read as it is stored, and promoted bfloat16 is narrowed again."""
+        texts, flags = [], list(arguments[2:4])
+        for position, value in enumerate(arguments[:2] + arguments[4:]):
+            source = step.operands[value] if isinstance(value, Operand) else None
+            if source and source not in self._values and position < 2 and value.transposed:
+                texts.append(self._load(source, value, transposed=True))
+                flags[position] = not flags[position]
+            elif source in self._values and value.dtype == torch.bfloat16:
+                texts.append(f"k.cast({self._text(step, value)}, dvm.bfloat16)")
+            else:
+                texts.append(self._text(step, value))
+        return [*texts[:2], *map(str, flags), *texts[2:]]
+
+    def _write(self, step: Step) -> None:
+        lowered = step.lowered if isinstance(step.lowered, Expression) else Expression("copy", (step.lowered,))
+        calls = step.expressions() or [lowered]
+        for number, call in enumerate(calls):
+            if call.method == "matmul":
+                texts = self._factors(step, call.arguments)
+            else:
+                texts = [self._text(step, each) for each in call.arguments]
+            self._values[call] = step.name if call is lowered else f"{step.name}__{number}"
+            self._lines.append(f"{self._values[call]} = k.{call.method}({', '.join(texts)})")
+        self._values[step] = step.name

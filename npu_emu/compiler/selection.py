@@ -1,0 +1,237 @@
+"""Asks the plugins which steps DVM takes, and decomposes a step where that lets all of it be fused."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch._prims_common import is_contiguous_or_false
+from torch._subclasses import FakeTensor
+from torch.fx.node import map_aggregate
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from npu_emu import manager
+from npu_emu.compiler import placement
+from npu_emu.compiler.options import Choice
+from npu_emu.compiler.steps import Step, Trace, leaves, symbols_of
+from npu_emu.core.session import Session
+from npu_emu.errors import PluginError
+from npu_emu.fusion import Builder, Decomposition, Node, Operand
+
+_DEEPEST = 8  # decompositions within decompositions
+
+
+def _settled(number: Any) -> Any:
+    """A symbolic number that has only one value, as a plain one."""
+    if isinstance(number, torch.SymInt) and number.node.expr.is_number:
+        return int(number.node.expr)
+    return number
+
+
+def operand_of(tensor: torch.Tensor) -> Operand:
+    shape, strides = (tuple(map(_settled, numbers)) for numbers in (tensor.shape, tensor.stride()))
+    transposed = False
+    if len(shape) >= 2 and isinstance(strides[-2], int) and strides[-2] == 1 and not is_contiguous_or_false(tensor):
+        with _tracing(tensor):
+            transposed = is_contiguous_or_false(tensor.mT)
+    return Operand(shape, strides, tensor.dtype, tensor.device, transposed)
+
+
+@contextmanager
+def _tracing(tensor: Any) -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast(), enable_python_dispatcher():
+        with tensor.fake_mode if isinstance(tensor, FakeTensor) else nullcontext():
+            yield
+
+
+def _tensors(step: Step) -> list[torch.Tensor]:
+    values = [step.value, *(each.value for each in step.inputs())]
+    return [each for each in leaves(values) if isinstance(each, torch.Tensor)]
+
+
+def _obstacle(step: Step) -> str | None:
+    """What no plugin can overrule."""
+    if not isinstance(step.target, OpOverload):
+        return "it is no operator"
+    if step.barrier:
+        return "it has a side effect"
+    results, tensors = list(leaves(step.value)), _tensors(step)
+    if not any(isinstance(each, torch.Tensor) and each.device.type == "npu" for each in results):
+        return "its result is not on the npu"
+    if any(each.layout != torch.strided or each.is_nested for each in tensors):
+        return "a tensor is not dense"
+    if any(isinstance(length, int) and length == 0 for each in tensors for length in each.shape):
+        return "a tensor is empty"
+    return None
+
+
+def _complete(step: Step) -> Iterator[tuple[torch.Argument, Any]]:
+    for position, argument in enumerate(step.target._schema.arguments):
+        given = position < len(step.args)
+        yield argument, step.args[position] if given else step.kwargs.get(argument.name, argument.default_value)
+
+
+class _Recorder(TorchDispatchMode):
+    """Turns what a decomposition calls into steps."""
+
+    def __init__(self, whole: Step) -> None:
+        super().__init__()
+        self._whole = whole
+        self._steps_by_value = {id(each.value): each for each in whole.inputs()}
+        self.pieces: list[Step] = []
+
+    def steps_for(self, values: Any) -> Any:
+        return map_aggregate(
+            values, lambda each: self._steps_by_value.get(id(each), each) if isinstance(each, torch.Tensor) else each
+        )
+
+    def _add(self, label: str, value: Any, target: Any, args: Any, kwargs: Any) -> Step:
+        name = f"{self._whole.name}_{label.strip('_')}{len(self.pieces)}"
+        step = self._steps_by_value[id(value)] = Step(name, value, target, args, dict(kwargs), self._whole.origin)
+        self.pieces.append(step)
+        return step
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        value = func(*args, **kwargs or {})
+        if any(isinstance(each, torch.Tensor) for each in leaves(value)):
+            step = self._add(func.overloadpacket.__name__, value, func, *self.steps_for((args, kwargs or {})))
+            step.barrier = func._schema.is_mutable
+            for index, each in enumerate(value if isinstance(value, list | tuple) else ()):
+                self._add("item", each, operator.getitem, (step, index), {})
+        return value
+
+
+def _matches(piece: Any, value: Any) -> bool:
+    if not isinstance(value, torch.Tensor):
+        return True
+    if not isinstance(piece, Step):
+        return False
+    return (piece.value.dtype, piece.value.device, str(piece.value.shape)) == (
+        value.dtype,
+        value.device,
+        str(value.shape),
+    )
+
+
+class _Selector:
+    def __init__(self, session: Session, choice: Choice, trace: Trace) -> None:
+        self._session, self._choice = session, choice
+        self._symbols = {symbol for each in trace.inputs for symbol, _ in symbols_of(each)}
+
+    def _node(self, step: Step) -> Node:
+        def shown(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return [shown(each) for each in value]
+            if not isinstance(value, Step):
+                return _settled(value)
+            if not isinstance(value.value, torch.Tensor):
+                return _settled(value.value)
+            operand = operand_of(value.value)
+            step.operands[operand] = value
+            return operand
+
+        arguments = {argument.name: shown(value) for argument, value in _complete(step)}
+        result = operand_of(step.value) if isinstance(step.value, torch.Tensor) else None
+        return Node(step.target.name(), arguments, result, self._choice.route, self._choice.matmuls, step.notes)
+
+    def _fuse(self, step: Step, node: Node) -> bool:
+        verdict = self._session.ask("npu_dvm_supports", node=node)
+        if not verdict or node.result is None:
+            step.reason = getattr(verdict, "reason", "no plugin takes it" if not verdict else "it has several results")
+            return False
+        step.lowered = self._session.ask("npu_dvm_lower", node=node, k=Builder())
+        if step.lowered is None:
+            raise PluginError(f"A plugin's npu_dvm_supports takes {node.op}, but no npu_dvm_lower answers for it.")
+        if not step.symbols() <= self._symbols:
+            step.lowered, step.reason = None, "it needs a size that is not at hand"
+        return step.lowered is not None
+
+    def _record(self, step: Step, function: Decomposition) -> tuple[list[Step], Any]:
+        args, kwargs = [], {}
+        for argument, value in _complete(step):
+            value = map_aggregate(value, lambda each: each.value if isinstance(each, Step) else each)
+            if argument.kwarg_only:
+                kwargs[argument.name] = value
+            else:
+                args.append(value)
+        try:
+            with _tracing(_tensors(step)[0]), _Recorder(step) as recorder:
+                result = function(*args, **kwargs)
+        except Exception as error:
+            plugin = getattr(function, "__module__", None)
+            raise manager.failure(plugin, f"its decomposition of {step.target.name()}", error) from error
+        return recorder.pieces, recorder.steps_for(result)
+
+    def _decompose(self, step: Step, node: Node, depth: int) -> tuple[list[Step], Any] | None:
+        function = self._session.ask("npu_dvm_decompose", node=node) if depth < _DEEPEST else None
+        if function is None or (depth == 0 and not placement.runs_on_chip(self._session, step.target)):
+            return None
+        pieces, result = self._record(step, function)
+        results, values = list(leaves(result)), list(leaves(step.value))
+        if len(results) != len(values) or not all(map(_matches, results, values)):
+            step.reason = "its decomposition gives another shape or dtype"
+            return None
+        pieces, result = self.expand(pieces, result, depth + 1)
+        if left := next((each for each in pieces if not each.lowered and not each.is_view), None):
+            step.reason = f"its piece {left.target} is not fused: {left.reason}"
+            return None
+        for piece, value in zip(leaves(result), values, strict=True):
+            if piece not in pieces and isinstance(value, torch.Tensor):
+                return None  # it would hand back one of its arguments, not a new tensor
+            if isinstance(value, torch.Tensor) and piece.lowered:
+                piece.value = value  # later steps were traced with these strides
+        pieces[-1].notes += step.notes
+        return pieces, result
+
+    def expand(self, steps: list[Step], outputs: Any, depth: int = 0) -> tuple[list[Step], Any]:
+        replaced: dict[Step, Any] = {}
+        kept: list[Step] = []
+
+        def current(values: Any) -> Any:
+            return map_aggregate(values, lambda each: replaced.get(each, each) if isinstance(each, Step) else each)
+
+        for step in steps:
+            step.args, step.kwargs = current(step.args), dict(current(step.kwargs))
+            if step.target is operator.getitem and isinstance(step.args[0], list | tuple):
+                replaced[step] = step.args[0][step.args[1]]
+                continue
+            step.reason = _obstacle(step) or ""
+            node = None if step.reason else self._node(step)
+            if node and not self._fuse(step, node) and (found := self._decompose(step, node, depth)):
+                kept += found[0]
+                replaced[step] = found[1]
+            else:
+                kept.append(step)
+                self._symbols.update(symbol for symbol, _ in symbols_of(step))
+        return kept, current(outputs)
+
+
+def _prune(trace: Trace) -> None:
+    """Drop what nothing uses, and leave a view unfused if anything but a kernel wants it."""
+    outside = {each for each in leaves(trace.outputs) if isinstance(each, Step)}
+    used, kept = set(outside), []
+    for step in reversed(trace.steps):
+        if step.lowered and step not in used:
+            continue
+        if step.is_view and step in outside:
+            step.lowered = None
+        used.update(step.inputs())
+        if not step.lowered:
+            outside.update(step.inputs())
+        kept.append(step)
+    trace.steps = kept[::-1]
+
+
+def select(trace: Trace, session: Session, choice: Choice) -> None:
+    """Give each step its lowering, or its reason for having none."""
+    if choice.no_fusion:
+        for step in trace.steps:
+            step.reason = choice.no_fusion
+        return
+    trace.steps, trace.outputs = _Selector(session, choice, trace).expand(trace.steps, trace.outputs)
+    _prune(trace)

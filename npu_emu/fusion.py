@@ -1,0 +1,101 @@
+"""What the DVM hooks take and return: a node of a compiled graph, and the builder that it is lowered with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from npu_emu.findings import Confidence, Finding, Kind
+
+if TYPE_CHECKING:
+    import torch
+
+Route = Literal["scheduler", "graph"]
+"""`graph` under `DvmGraphFusionPatch`, and otherwise `scheduler`."""
+
+Decomposition = Callable[..., Any]
+"""Takes an operator's arguments as its schema orders them, with tensors that hold no data, and computes its results."""
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """A tensor that has yet to be computed.
+
+    A dynamic length or stride is a `torch.SymInt`. Comparing one ties the graph to the outcome, so test for `int` first.
+    """
+
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    dtype: torch.dtype
+    device: torch.device
+    transposed: bool
+    """Whether it is the `.mT` of a contiguous tensor, and is not contiguous itself."""
+
+
+@dataclass(frozen=True)
+class Node:
+    """One call in a compiled graph. `node["self"]` is the argument of that name, with a tensor as an `Operand`."""
+
+    op: str
+    """Such as `aten::add.Tensor`."""
+    arguments: Mapping[str, Any]
+    result: Operand | None
+    """`None` unless the result is one tensor."""
+    route: Route
+    matmuls: bool
+    """Whether the user lets matrix products be fused."""
+    notes: list[Finding] = field(default_factory=list, repr=False)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments[name]
+
+    def operands(self) -> Iterator[Operand]:
+        """Each tensor among the arguments, members of lists included."""
+        for value in self.arguments.values():
+            yield from (each for each in (value if isinstance(value, list) else [value]) if isinstance(each, Operand))
+
+    def note(
+        self,
+        kind: Kind,
+        message: str,
+        *,
+        source: str = "",
+        confidence: Confidence = "source",
+        advice: str | None = None,
+    ) -> None:
+        """If the node ends up fused, leave a finding each time that it runs."""
+        self.notes.append(
+            Finding(kind=kind, op=self.op, message=message, source=source, confidence=confidence, advice=advice)
+        )
+
+
+@dataclass(frozen=True)
+class Unfused:
+    """A no from `npu_dvm_supports`, with the reason that the user is shown."""
+
+    reason: str
+
+    def __bool__(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    """One call of a builder method, which becomes one line of a kernel's source."""
+
+    method: str
+    arguments: tuple[Any, ...]
+
+
+class Builder:
+    """The `k` of a `@dvm.kernel` function, except that it only writes the calls down.
+
+    Its methods take positional arguments: operands, expressions, numbers, lists and torch's dtypes. Loads and stores
+    are added for you. Nothing is promoted, so two tensors must be cast to one dtype.
+    """
+
+    def __getattr__(self, method: str) -> Callable[..., Expression]:
+        if method.startswith("_"):
+            raise AttributeError(method)
+        return lambda *arguments: Expression(method, arguments)

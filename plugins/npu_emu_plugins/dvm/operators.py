@@ -1,0 +1,179 @@
+"""The operators that DVM takes: for each its dtypes, the routes that select it, and its lowering.
+
+Source: Ascend/pytorch, torch_npu/_inductor/dvm/{op_emitter,graph_fusion,mlir_fusion}.py.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from npu_emu.api import Builder, Node, Operand
+
+Dtypes = frozenset[torch.dtype]
+Lowering = Callable[[Builder, Node], Any]
+
+BOOL = frozenset({torch.bool})
+FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32})
+NUMBERS = FLOATS | {torch.int32, torch.int64}
+NARROW = FLOATS | {torch.int32, torch.bool}
+ANY = NUMBERS | BOOL
+
+
+@dataclass(frozen=True)
+class Entry:
+    lower: Lowering
+    takes: Dtypes
+    gives: Dtypes
+    routes: tuple[str, ...]
+
+
+OPERATORS: dict[str, Entry] = {}
+
+
+def _add(names: str, lower: Lowering, takes: Dtypes = FLOATS, gives: Dtypes | None = None, only: str = "") -> None:
+    entry = Entry(lower, takes, gives or takes, (only,) if only else ("scheduler", "graph"))
+    OPERATORS.update({name if "::" in name else f"aten::{name}": entry for name in names.split()})
+
+
+def _result(node: Node) -> Operand:
+    assert node.result is not None
+    return node.result
+
+
+def _cast(k: Builder, value: Any, dtype: torch.dtype) -> Any:
+    return k.cast(value, dtype) if isinstance(value, Operand) and value.dtype != dtype else value
+
+
+def _promoted(k: Builder, node: Node) -> list[Any]:
+    """The first two arguments, in the result's dtype."""
+    return [_cast(k, value, _result(node).dtype) for value in list(node.arguments.values())[:2]]
+
+
+def _scaled(k: Builder, value: Any, factor: Any) -> Any:
+    if isinstance(factor, int | float) and factor == 1:
+        return value
+    return value * factor if isinstance(value, int | float) else k.mul(value, factor)
+
+
+def _plain(method: str, k: Builder, node: Node) -> Any:
+    return getattr(k, method)(*_promoted(k, node))
+
+
+def _with_alpha(method: str, k: Builder, node: Node) -> Any:
+    left, right = _promoted(k, node)
+    return getattr(k, method)(left, _scaled(k, right, node["alpha"]))
+
+
+def _stand_in(value: Any) -> Any:
+    """Something that torch promotes as it does the value."""
+    if isinstance(value, Operand):
+        return torch.empty([0] if value.shape else [], dtype=value.dtype, device="meta")
+    return 0.0 if isinstance(value, float | torch.SymFloat) else 0
+
+
+def _compare(method: str, k: Builder, node: Node) -> Any:
+    sides = node["self"], node["other"]
+    dtype = torch.result_type(*map(_stand_in, sides))
+    return getattr(k, method)(*(_cast(k, side, dtype) for side in sides))
+
+
+def _select(k: Builder, node: Node) -> Any:
+    return k.select(node["condition"], *(_cast(k, node[side], _result(node).dtype) for side in ("self", "other")))
+
+
+def _reduce(method: str, k: Builder, node: Node) -> Any:
+    value, dtype = node["self"], _result(node).dtype
+    if not value.shape:
+        return _cast(k, value, dtype)
+    where = sorted(dim % len(value.shape) for dim in node.arguments.get("dim") or range(len(value.shape)))
+    keep = node.arguments.get("keepdim", False)
+    if method != "sum":
+        return getattr(k, method)(value, where, keep)
+    total = k.sum(_cast(k, value, torch.float32), where, keep)
+    return total if dtype == torch.float32 else k.cast(total, dtype)
+
+
+def _full(argument: str, k: Builder, node: Node) -> Any:
+    return k.full(node[argument], list(_result(node).shape), _result(node).dtype)
+
+
+def _reshaped(method: str, k: Builder, node: Node) -> Any:
+    value, shape = node["self"], _result(node).shape
+    return value if str(value.shape) == str(shape) else getattr(k, method)(value, list(shape))
+
+
+def _copy(k: Builder, node: Node) -> Any:
+    source, result = node["src"], _result(node)
+    value = _cast(k, source, result.dtype)
+    return value if str(source.shape) == str(result.shape) else k.broadcast(value, list(result.shape))
+
+
+def factors(node: Node) -> list[Operand]:
+    return list(node.operands())[-2:]
+
+
+def is_outer_product(node: Node) -> bool:
+    inner = factors(node)[0].shape[-1]
+    return isinstance(inner, int) and inner == 1
+
+
+def _matmul(k: Builder, node: Node) -> Any:
+    left, right = factors(node)
+    addend, alpha, beta = (node.arguments.get(name) for name in ("self", "alpha", "beta"))
+    outer = is_outer_product(node)
+    if not outer and alpha == beta == 1 and str(addend.shape) == str(right.shape[-1:]):  # type: ignore[union-attr]
+        return k.matmul(left, right, False, False, addend)
+    product = k.mul(left, right) if outer else k.matmul(left, right, False, False)
+    if alpha is None:
+        return product
+    # With beta 0 the addend is ignored, even if it holds a nan.
+    return _scaled(k, product, alpha) if beta == 0 else k.add(_scaled(k, product, alpha), _scaled(k, addend, beta))
+
+
+MATMULS = ("aten::mm", "aten::bmm", "aten::addmm", "aten::baddbmm")
+RESHAPES = ("aten::view", "aten::reshape", "aten::_unsafe_view")
+
+for _name in ("add", "sub"):
+    _add(f"{_name}.Tensor {_name}.Scalar", partial(_with_alpha, _name), NUMBERS)
+_add("mul.Tensor mul.Scalar", partial(_plain, "mul"), FLOATS | {torch.int32})
+_add("div.Tensor div.Scalar", partial(_plain, "div"))
+_add("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar", partial(_plain, "pow"))
+for _name in ("maximum", "minimum", "sqrt", "abs", "log", "exp", "reciprocal"):
+    _add(_name, partial(_plain, _name))
+for _name, _method in {
+    "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal",
+    "eq": "equal", "ne": "not_equal",
+}.items():
+    _add(f"{_name}.Tensor {_name}.Scalar", partial(_compare, _method), NUMBERS, BOOL)
+_add("rsqrt", lambda k, node: k.div(1, k.sqrt(node["self"])))
+_add("neg", lambda k, node: k.mul(node["self"], -1))
+_add("relu", lambda k, node: k.maximum(node["self"], 0))
+_add("clamp_min", partial(_plain, "maximum"), only="scheduler")
+_add("clamp_max", partial(_plain, "minimum"), only="scheduler")
+_add("isfinite", lambda k, node: k.isfinite(node["self"]), FLOATS, BOOL, only="graph")
+_add("bitwise_and.Tensor", partial(_plain, "logical_and"), BOOL, only="scheduler")
+_add("bitwise_or.Tensor", partial(_plain, "logical_or"), BOOL, only="scheduler")
+_add("bitwise_not", partial(_plain, "logical_not"), BOOL, only="scheduler")
+_add(
+    "prims::convert_element_type npu::npu_dtype_cast npu::_npu_dtype_cast npu::npu_dtype_cast_backward "
+    "npu::_npu_dtype_cast_backward",
+    lambda k, node: k.cast(next(node.operands()), _result(node).dtype),
+    ANY,
+)
+_add("where.self", _select, NUMBERS)
+_add("sum sum.dim_IntList", partial(_reduce, "sum"))
+_add("amax", partial(_reduce, "max"), only="scheduler")
+_add("amin", partial(_reduce, "min"), only="scheduler")
+_add("full", partial(_full, "fill_value"), NARROW)
+_add("scalar_tensor", partial(_full, "s"), NARROW)
+_add("expand", partial(_reshaped, "broadcast"), NARROW, only="scheduler")
+_add("unsqueeze squeeze squeeze.dim squeeze.dims", partial(_reshaped, "reshape"), only="scheduler")
+_add(" ".join(RESHAPES), partial(_reshaped, "reshape"), NUMBERS, only="scheduler")
+_add("copy", _copy, NARROW, only="scheduler")
+_add("mm bmm addmm", _matmul)
+_add("baddbmm", _matmul, only="scheduler")
