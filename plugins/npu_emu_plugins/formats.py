@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from functools import cache, partial
 
-import torch
-
 from npu_emu.api import (
     TABLES,
     Call,
@@ -19,6 +17,7 @@ from npu_emu.api import (
     hookimpl,
     read_table,
 )
+from npu_emu_plugins._dtypes import dtypes_except
 
 _ADVICE = "Cast the tensor back first, with `torch_npu.npu_format_cast(tensor, torch_npu.Format.ND)`."
 _FACTORIES = ("aten::empty.memory_format", "aten::empty_strided")
@@ -54,7 +53,7 @@ _COPY = Check(
 @cache
 def _no_complex() -> Check:
     message = "Current settings do not support Complex dtype. Please try again with jit_compile=False."
-    real = {value for value in vars(torch).values() if isinstance(value, torch.dtype) and not value.is_complex}
+    real = {dtype for dtype in dtypes_except() if not dtype.is_complex}
     return Check(
         partial(_refuse, message, "OPS"),
         "no complex dtypes under jit_compile=True",

@@ -8,25 +8,13 @@ from functools import partial
 import torch
 
 from npu_emu.api import Call, Check, ErrorCode, Profile, error_suffix
+from npu_emu_plugins._dtypes import cpp_type, dtypes_except, scalar_type
 
 from . import verdicts
 from .tables import Route
 from .verdicts import on_device
 
 _NUMBER = (bool, int, float, complex)
-_CPP_TYPES = {
-    "torch.float16": "c10::Half",
-    "torch.bfloat16": "c10::BFloat16",
-    "torch.float64": "double",
-    "torch.complex64": "c10::complex<float>",
-    "torch.complex128": "c10::complex<double>",
-}
-_SCALAR_TYPES = {
-    **{f"torch.uint{bits}": f"UInt{bits}" for bits in (16, 32, 64)},
-    "torch.complex32": "ComplexHalf",
-    "torch.complex64": "ComplexFloat",
-    "torch.complex128": "ComplexDouble",
-}
 _CAVEATS = {
     "undocumented": "{kernel} is not documented for {chip}. It ran here, but the chip may lack it.",
     "reported": "{kernel} has been reported to fail on a device of the family of {chip}. It ran here.",
@@ -119,8 +107,7 @@ def _judge_rank(profile: Profile, routes: Sequence[Route], call: Call) -> None:
 def _judge_before_kernel(route: Route, argument: str, call: Call) -> None:
     for tensor in on_device(call[argument]) if _CONDITIONS[route.when](call) else ():
         if tensor.dtype in route.refuses:
-            name = str(tensor.dtype)
-            text = route.error.format(cpp_type=_CPP_TYPES.get(name, name), scalar_type=_SCALAR_TYPES.get(name, name))
+            text = route.error.format(cpp_type=cpp_type(tensor.dtype), scalar_type=scalar_type(tensor.dtype))
             call.refuse(RuntimeError(text + error_suffix("OPS", ErrorCode.TYPE)))
 
 
@@ -148,9 +135,7 @@ def checks(profile: Profile, routes: Sequence[Route]) -> dict[str, Check]:
     for route in routes:
         if route.refuses:
             argument = next(iter(route.parameters))
-            others = [
-                each for each in vars(torch).values() if isinstance(each, torch.dtype) and each not in route.refuses
-            ]
+            others = dtypes_except(*route.refuses)
             found["op_plugin_dtype"] = Check(
                 partial(_judge_before_kernel, route, argument),
                 f"op-plugin refuses a `{argument}` of {verdicts.names(route.refuses)}",

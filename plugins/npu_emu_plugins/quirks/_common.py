@@ -22,11 +22,6 @@ def ops_error(message: str, code: ErrorCode = ErrorCode.NOT_SUPPORT) -> RuntimeE
 
 
 @cache
-def dtypes_except(*excluded: torch.dtype) -> frozenset[torch.dtype]:
-    return frozenset(value for value in vars(torch).values() if isinstance(value, torch.dtype)) - set(excluded)
-
-
-@cache
 def with_outputs(functional: Kernel) -> Kernel:
     """Lets a kernel without keyword arguments serve its operator's `out` overload too."""
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from npu_emu.api import Call, Check, ErrorCode, Kernel, Operator, Rule, Settings
+from npu_emu_plugins._dtypes import cpp_type
 from npu_emu_plugins.quirks._common import OP_API, ops_error
 from npu_emu_plugins.quirks._recomputed import RecomputedAttention
 
@@ -25,28 +26,12 @@ _WIDEST_HEAD = 512
 _WIDEST_COMPATIBLE_HEAD = 256
 _FLOAT32_ALIGNMENT = 4
 
-_CPP_NAMES = {
-    torch.float32: "float",
-    torch.float64: "double",
-    torch.float16: "c10::Half",
-    torch.bfloat16: "c10::BFloat16",
-    torch.int64: "long int",
-    torch.int32: "int",
-    torch.int16: "short int",
-    torch.int8: "signed char",
-    torch.uint8: "unsigned char",
-}
-
-
-def _dtype(tensor: Tensor) -> str:
-    return _CPP_NAMES.get(tensor.dtype, str(tensor.dtype).removeprefix("torch."))
-
 
 def _invalid(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Exception | None:
     if not query.dtype == key.dtype == value.dtype:
         return ops_error(
-            f"Expected query, key, and value to have the same dtype, but got query.dtype: {_dtype(query)} "
-            f"key.dtype: {_dtype(key)} and value.dtype: {_dtype(value)} instead."
+            f"Expected query, key, and value to have the same dtype, but got query.dtype: {cpp_type(query.dtype)} "
+            f"key.dtype: {cpp_type(key.dtype)} and value.dtype: {cpp_type(value.dtype)} instead."
         )
     if min(query.ndim, key.ndim, value.ndim) < 2:
         return ops_error(
@@ -55,8 +40,8 @@ def _invalid(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> 
         )
     if mask is not None and mask.dtype not in (torch.bool, query.dtype):
         return ops_error(
-            f"Expected attn_mask dtype to be bool or to match query dtype, but got attn_mask.dtype: {_dtype(mask)} "
-            f"and  query.dtype: {_dtype(query)} instead."
+            "Expected attn_mask dtype to be bool or to match query dtype, but got attn_mask.dtype: "
+            f"{cpp_type(mask.dtype)} and  query.dtype: {cpp_type(query.dtype)} instead."
         )
     return None
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from npu_emu.api import Call, Check, Kernel, Operator, Profile
-from npu_emu_plugins.quirks._common import dtypes_except
+from npu_emu_plugins._dtypes import dtypes_except
 
 _WARNING = "Device do not support double dtype now, dtype cast replace with float."
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from npu_emu.api import Call, Check, Kernel, Operator, Profile, Settings, acl_error
-from npu_emu_plugins.quirks._common import base_name, dtypes_except, with_outputs
+from npu_emu_plugins._dtypes import dtypes_except
+from npu_emu_plugins.quirks._common import base_name, with_outputs
 
 aten = torch.ops.aten
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from npu_emu.api import Check, Kernel, Operator, Profile
-from npu_emu_plugins.quirks._common import OP_API, base_name, dtypes_except
+from npu_emu_plugins._dtypes import dtypes_except
+from npu_emu_plugins.quirks._common import OP_API, base_name
 
 _ARGSORT = (
     "Warning: kernel [ArgSort] can not support dtype int32 or int64 on AiCore, Now this kernel is running on AiCpu."

@@ -1,0 +1,142 @@
+"""Mixture of experts: carrying tokens to their experts, and the results back.
+
+A route is one token's choice of one expert. Routes are numbered token by token.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from npu_emu.ops.fused import routing_quantization
+from npu_emu.ops.fused.precision import widened
+from npu_emu.ops.fused.registry import fused
+
+
+def _numbers(like: Tensor, count: int) -> Tensor:
+    return torch.arange(count, device=like.device)
+
+
+def _inverse(order: Tensor) -> Tensor:
+    return torch.empty_like(order).scatter(0, order, _numbers(order, order.numel()))
+
+
+def _rows(table: Tensor, places: Tensor) -> Tensor:
+    """The rows at `places`, and zeros where a place is outside the table, as a dropped route's is."""
+    count = table.shape[0]
+    raw = table.view(torch.uint8) if table.itemsize == 1 else table  # the CPU cannot pad every float8 dtype
+    padded = torch.cat([raw, raw.new_zeros(1, *raw.shape[1:])])
+    found = padded.index_select(0, torch.where((places >= 0) & (places < count), places, count))
+    return found.view(table.dtype) if table.itemsize == 1 else found
+
+
+@fused("npu_moe_token_permute", gradients=["tokens"])
+def token_permute(tokens: Tensor, indices: Tensor, num_out_tokens: int | None, padded: bool) -> tuple[Tensor, Tensor]:
+    order = indices.flatten().argsort(stable=True)
+    per_token = indices.shape[1] if indices.dim() == 2 else 1
+    source = widened(tokens) if tokens.requires_grad else tokens  # a token's gradients are summed in float32
+    permuted = source.index_select(0, order[: num_out_tokens or None] // per_token)
+    return permuted.to(tokens.dtype), _inverse(order).int()
+
+
+@fused("npu_moe_token_unpermute", gradients=["permuted_tokens", "probs"])
+def token_unpermute(
+    permuted: Tensor, places: Tensor, probs: Tensor | None, padded: bool, restore_shape: Sequence[int] | None
+) -> Tensor:
+    rows = _rows(permuted, places)
+    if probs is None:
+        return rows
+    return (widened(rows).unflatten(0, (-1, probs.shape[1])) * probs.unsqueeze(-1)).sum(1).to(permuted.dtype)
+
+
+@fused("npu_moe_finalize_routing")
+def finalize_routing(
+    expanded: Tensor,
+    skip1: Tensor | None,
+    skip2: Tensor | None,
+    bias: Tensor | None,
+    scales: Tensor | None,
+    places: Tensor,
+    experts: Tensor | None,
+    drop_pad_mode: int | None,
+    k: int | None,
+) -> Tensor:
+    per_token = scales.shape[1] if scales is not None else max(k or 1, 1)
+    by_token = places.view(-1, per_token) if (drop_pad_mode or 0) >= 2 else places.view(per_token, -1).T
+    routes = widened(_rows(expanded.flatten(0, -2), by_token.flatten()))
+    if bias is not None and experts is not None:
+        routes = routes + _rows(bias, experts.flatten())
+    routes = routes.unflatten(0, by_token.shape)
+    total = (routes if scales is None else routes * scales.unsqueeze(-1)).sum(1)
+    return sum((skip for skip in (skip1, skip2) if skip is not None), total).to(expanded.dtype)
+
+
+@fused("npu_moe_compute_expert_tokens")
+def compute_expert_tokens(sorted_experts: Tensor, experts: int) -> Tensor:
+    ends = torch.searchsorted(sorted_experts.contiguous(), _numbers(sorted_experts, experts), right=True)
+    return ends.to(sorted_experts.dtype)
+
+
+def _summary(counts: Tensor, kind: int, first: int, experts: int) -> Tensor:
+    """The routes of each active expert: as running totals, as counts, or as pairs for the experts that have any."""
+    if kind < 2:
+        return counts.cumsum(0) if kind == 0 else counts.clone()
+    busy_first = (counts == 0).int().argsort(stable=True)
+    pairs = torch.stack([busy_first + first, counts[busy_first]], 1)
+    return _rows(pairs * (pairs[:, 1:] > 0), _numbers(counts, experts))
+
+
+@fused("npu_moe_init_routing_v2")
+def init_routing_v2(
+    x: Tensor,
+    expert_idx: Tensor,
+    *,
+    scale: Tensor | None,
+    offset: Tensor | None,
+    active_num: int,
+    expert_capacity: int,
+    expert_num: int,
+    drop_pad_mode: int,
+    expert_tokens_num_type: int,
+    expert_tokens_num_flag: bool,
+    quant_mode: int,
+    active_expert_range: Sequence[int],
+    row_idx_type: int,
+    x_dtype: int | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Quantising to hifloat8 or float4 is not emulated. Rows that the chip leaves unwritten are zero."""
+    first, end = active_expert_range or (0, expert_num)
+    active, chosen = end - first, expert_idx.flatten().long() - first
+    chosen = torch.where((chosen >= 0) & (chosen < active), chosen, active)  # the others sort last
+    experts, order = chosen.sort(stable=True)
+    counts = chosen.new_zeros(active + 1).scatter_add(0, chosen, torch.ones_like(chosen))
+
+    slots = _numbers(x, order.numel())
+    if drop_pad_mode:
+        length, turn = expert_num * expert_capacity, slots - (counts.cumsum(0) - counts)[experts]
+        slots = torch.where(turn < expert_capacity, experts * expert_capacity + turn, -1)
+    else:
+        length = order.numel() if active_num <= 0 else min(active_num, order.numel())
+    slots = torch.where(experts < active, slots, -1)
+
+    def by_slot(values: Tensor) -> Tensor:
+        """-1 for an empty slot."""
+        inside = torch.where((slots >= 0) & (slots < length), slots, length)
+        return values.new_full((length + 1,), -1).scatter(0, inside, values)[:length]
+
+    tokens = by_slot(order // expert_idx.shape[1])
+    expanded = _rows(x, tokens)
+    if quant_mode == -1:
+        scales = x.new_zeros(length, dtype=torch.float32) if scale is None else _rows(scale, tokens)
+        scales = scales.view(torch.uint8) if scales.itemsize == 1 else scales
+    else:
+        if quant_mode == 1 and scale is not None and scale.dim() == 2 and scale.shape[0] != 1:
+            scale = _rows(scale, by_slot(experts))
+        expanded, scales = routing_quantization.quantize(expanded, quant_mode, scale, offset)
+        expanded = _rows(expanded, torch.where(tokens < 0, -1, _numbers(x, length)))
+    if drop_pad_mode:
+        expanded = expanded.unflatten(0, (expert_num, expert_capacity))
+    row_idx = order if row_idx_type == 1 else slots[_inverse(order)]
+    return expanded, row_idx.int(), _summary(counts[:active], expert_tokens_num_type, first, expert_num), scales
