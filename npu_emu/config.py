@@ -13,6 +13,9 @@ from npu_emu.errors import ConfigError, c_integer
 if TYPE_CHECKING:
     from npu_emu.soc.profile import Profile
 
+CHECK_FOLDER = "NPU_EMU_CHECK"
+"""Set by `npu-emu check` for its command: the folder in which each process leaves its findings."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:

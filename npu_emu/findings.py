@@ -19,6 +19,14 @@ Kind = Literal["error", "fallback", "numerics", "race", "memory", "unverified", 
 Confidence = Literal["source", "inferred", "unknown"]
 Place = tuple[str, int]
 
+MOST_WORDINGS = 16
+"""Of one kind, operator and line. Further messages only count, so that a loop cannot fill the memory."""
+MOST_OPERANDS = 3
+
+_NOWHERE: Place = "", 0
+_TYPED_IN = ("<string>", "<stdin>", "<python-input", "<ipython", "<doctest")
+_GAP_ADVICE = "This says nothing about the chip. Check this step on a device, and skip it when `NPU_SOC` is set."
+
 
 @dataclass(kw_only=True)
 class Finding:
@@ -33,10 +41,39 @@ class Finding:
     confidence: Confidence = "source"
     source: str = ""
     advice: str | None = None
+    library_file: str = ""
+    """With `library_line`, the innermost place in a library that the user's line called, if any."""
+    library_line: int = 0
+    operands: tuple[str, ...] = ()
+    """The dtypes and shapes of the first few calls that differ in them."""
 
     def __str__(self) -> str:
         repeats = f" (x{self.count})" if self.count > 1 else ""
         return f"{self.file}:{self.line}: {self.kind}: {self.op}: {self.message}{repeats}"
+
+
+class Tally:
+    """Findings in order of appearance, with repeats merged."""
+
+    def __init__(self) -> None:
+        self.findings: list[Finding] = []
+        self._sites: dict[tuple[object, ...], dict[tuple[object, ...], int]] = {}
+
+    def add(self, finding: Finding) -> tuple[int, bool]:
+        """Where the finding was counted in `findings`, and whether anything but a count changed."""
+        wordings = self._sites.setdefault((finding.kind, finding.op, finding.file, finding.line), {})
+        wording = finding.message, finding.library_file, finding.library_line
+        if wording not in wordings and len(wordings) < MOST_WORDINGS:
+            wordings[wording] = len(self.findings)
+            self.findings.append(replace(finding))
+            return wordings[wording], True
+        index = wordings.get(wording, next(reversed(wordings.values())))
+        known = self.findings[index]
+        known.count += finding.count
+        before = known.operands
+        if wording in wordings and len(before) < MOST_OPERANDS and finding.operands != before:
+            known.operands = tuple(dict.fromkeys(before + finding.operands))[:MOST_OPERANDS]
+        return index, known.operands != before
 
 
 Listener = Callable[[Finding], None]
@@ -46,6 +83,18 @@ _lock = threading.RLock()
 
 on_listening_change: list[Callable[[], None]] = []
 """Called when a listener comes or goes, since some work is done only for listeners."""
+
+
+keep_going = False
+"""Under `npu-emu check`: a refusal is recorded, and the host computes what it can."""
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def listening() -> bool:
@@ -64,21 +113,15 @@ def set_listener(listener: Listener, *, on: bool) -> None:
 @contextmanager
 def record() -> Iterator[list[Finding]]:
     """Collect the findings of a block, from every thread, into a list that fills as the block runs."""
-    found: list[Finding] = []
-    by_identity: dict[tuple[object, ...], Finding] = {}
+    tally = Tally()
 
     def collect(finding: Finding) -> None:
-        identity = finding.kind, finding.op, finding.message, finding.file, finding.line
         with _lock:
-            if known := by_identity.get(identity):
-                known.count += 1
-            else:
-                by_identity[identity] = replace(finding)
-                found.append(by_identity[identity])
+            tally.add(finding)
 
     set_listener(collect, on=True)
     try:
-        yield found
+        yield tally.findings
     finally:
         set_listener(collect, on=False)
 
@@ -92,15 +135,26 @@ def report(
     source: str = "",
     advice: str | None = None,
     place: Place | None = None,
+    operands: str = "",
 ) -> None:
     """Tell whoever listens. The place is the user's current line unless given."""
     if not _listeners:
         return
-    file, line = place or current_place()
+    (file, line), (library_file, library_line) = (place, _NOWHERE) if place else _current_places()
     # The suffix holds a time and a process id, which would make every repeat a new finding.
     message = "\n".join(text for text in message.splitlines() if not text.startswith("[ERROR] "))
     finding = Finding(
-        kind=kind, op=op, message=message, file=file, line=line, confidence=confidence, source=source, advice=advice
+        kind=kind,
+        op=op,
+        message=message,
+        file=file,
+        line=line,
+        confidence=confidence,
+        source=source,
+        advice=advice,
+        library_file=library_file,
+        library_line=library_line,
+        operands=(operands,) if operands else (),
     )
     for listener in tuple(_listeners):
         listener(finding)
@@ -113,20 +167,42 @@ def refusal(op: str, error: Exception, source: str, advice: str | None = None) -
 
 
 def failed_check(
-    op: str, message: str, submodule: str = "PTA", code: ErrorCode | None = None, source: str = "Ascend/pytorch"
+    op: str,
+    message: str,
+    submodule: str = "PTA",
+    code: ErrorCode | None = None,
+    source: str = "Ascend/pytorch",
+    advice: str | None = None,
 ) -> Exception:
     """The `refusal` of one of torch_npu's own checks. With a `code` it gets the ERR suffix."""
-    return refusal(op, RuntimeError(message + (error_suffix(submodule, code) if code else "")), source)
+    return refusal(op, RuntimeError(message + (error_suffix(submodule, code) if code else "")), source, advice)
 
 
 def refuse(op: str, error: Exception, source: str, advice: str | None = None) -> None:
     """Refuse something that the host could compute. The caller must be able to go on if this returns."""
-    raise refusal(op, error, source, advice)
+    go_on_or_raise(refusal(op, error, source, advice))
+
+
+def go_on_or_raise(error: Exception) -> None:
+    """Raise a `refusal` or a `failed_check`, unless the run keeps going."""
+    if not keep_going:
+        raise error
+
+
+@contextmanager
+def despite(refused: Exception | None) -> Iterator[None]:
+    """Compute what the chip has refused, if it has. Where the host fails too, the chip's error is the one to see."""
+    try:
+        yield
+    except Exception:
+        if refused is None:
+            raise
+        raise refused from None
 
 
 def gap(op: str, message: str) -> NotEmulatedError:
     """Report something that the emulator lacks, and return the error to raise."""
-    report("gap", op, message)
+    report("gap", op, message, source="npu-emu", advice=_GAP_ADVICE)
     return NotEmulatedError(message)
 
 
@@ -137,7 +213,11 @@ def _ownership(file: str) -> int:
     installed = next(
         (parts[i + 1 :] for i, part in enumerate(parts) if part in ("site-packages", "dist-packages")), None
     )
-    if file.startswith(("<frozen", os.path.dirname(__file__) + os.sep)) or "npu_emu_plugins" in parts:
+    if file.startswith("<"):  # frozen modules and generated code, such as an FX graph's
+        return 2 if file.startswith(_TYPED_IN) else 0
+    if file.startswith(os.path.dirname(__file__) + os.sep) or "npu_emu_plugins" in parts:
+        return 0
+    if os.path.dirname(file) == sysconfig.get_path("scripts"):  # a launcher, such as bin/pytest
         return 0
     if installed:
         return 0 if installed[0] in ("torch", "pluggy") else 1
@@ -155,20 +235,27 @@ def users_place(places: Iterable[Place]) -> Place | None:
     return library
 
 
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+def _places_of(frame: FrameType | None) -> tuple[Place, Place] | None:
+    library = None
     while frame:
-        yield frame
+        if ownership := _ownership(file := frame.f_code.co_filename):
+            if ownership == 2:
+                return (file, frame.f_lineno or 0), library or _NOWHERE
+            library = library or (file, frame.f_lineno or 0)
         frame = frame.f_back
+    return (library, _NOWHERE) if library else None
+
+
+def _current_places() -> tuple[Place, Place]:
+    """The user's line, and the library's line beneath it."""
+    if (places := _places_of(sys._getframe(1))) and _ownership(places[0][0]) == 2:
+        return places
+    # Autograd's worker threads have no user frames: the line is that of the thread waiting in backward().
+    for frame in sys._current_frames().values():
+        if frame.f_code.co_name == "_engine_run_backward" and (waiting := _places_of(frame)):
+            return waiting[0], places[0] if places else waiting[1]
+    return places or (_NOWHERE, _NOWHERE)
 
 
 def current_place() -> Place:
-    def place_of(frame: FrameType) -> Place | None:
-        return users_place((outer.f_code.co_filename, outer.f_lineno) for outer in _outwards(frame))
-
-    if place := place_of(sys._getframe()):
-        return place
-    # Autograd's worker threads have no user frames: the line is that of the thread waiting in backward().
-    for frame in sys._current_frames().values():
-        if frame.f_code.co_name == "_engine_run_backward" and (place := place_of(frame)):
-            return place
-    return "", 0
+    return _current_places()[0]

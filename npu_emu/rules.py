@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 from npu_emu import findings
@@ -21,6 +22,8 @@ It gets CPU tensors over the device's own bytes. Only for an operator that autog
 pieces, such as `aten::matmul`, does it get the npu tensors. Kernels are remembered by identity, so do not make a
 new function for each call.
 """
+
+_MOST_TENSORS = 6  # that a finding describes
 
 
 @dataclass(frozen=True)
@@ -61,8 +64,10 @@ class Call:
                 if hasattr(item, "is_cpu"):
                     yield name, item
 
-    def note(self, kind: Kind, message: str) -> None:
+    def note(self, kind: Kind, message: str, advice: str | None = None) -> None:
         """Leave a finding, with the evidence of the check that is running."""
+        if not findings.listening():
+            return
         evidence = self._evidence
         findings.report(
             kind,
@@ -70,20 +75,37 @@ class Call:
             message,
             confidence=evidence.confidence or "unknown",
             source=evidence.source or "",
-            advice=evidence.advice,
+            advice=advice or evidence.advice,
+            operands=self._operands(),
         )
 
-    def refuse(self, error: Exception) -> None:
-        """Fail the call as the chip does, leaving an `error` finding."""
-        self.note("error", str(error))
-        raise Refusal(error)
+    def _operands(self) -> str:
+        """Such as `self: float16[2, 3], other: float32[3] on cpu`."""
+        tensors = list(islice(self.tensors(), _MOST_TENSORS + 1))
+        several = len({tensor.device for _, tensor in tensors}) > 1
+        words = [
+            f"{name}: {str(tensor.dtype)[6:]}{'[nested]' if tensor.is_nested else list(tensor.shape)}"
+            + (f" on {tensor.device}" if several else "")
+            for name, tensor in tensors[:_MOST_TENSORS]
+        ]
+        if dtype := self.arguments.get("dtype"):
+            words.append(f"dtype={str(dtype).removeprefix('torch.')}")
+        return ", ".join(words + ["..."] * (len(tensors) > _MOST_TENSORS))
+
+    def refuse(self, error: Exception, advice: str | None = None, *, instead: Kernel | None = None) -> None:
+        """Fail the call as the chip does, leaving an `error` finding. It ends the check.
+
+        Under `npu-emu check` the call is computed all the same: by `instead`, or else as it would have been.
+        """
+        self.note("error", str(error), advice)
+        raise Refusal(error, instead)
 
 
 class Refusal(Exception):
     """Carries a deliberate refusal out of a plugin, so that it is not taken for a bug in the plugin."""
 
-    def __init__(self, error: Exception) -> None:
-        self.error = error
+    def __init__(self, error: Exception, instead: Kernel | None = None) -> None:
+        self.error, self.instead = error, instead
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,46 @@ from importlib import import_module, metadata
 from npu_emu.errors import BuildError, ConfigError, PluginError
 
 
+def _add_check(check: argparse.ArgumentParser) -> None:
+    switch = argparse.BooleanOptionalAction
+    run = check.add_argument_group("the run")
+    run.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="such as `python train.py` or `pytest`")
+    run.add_argument("--soc", action="append", metavar="A,B", help="names, variants or YAML files (default: all four)")
+    run.add_argument("--transfer", action=switch, help="run CUDA code on the npu, through transfer_to_npu")
+    run.add_argument("--stop-on-error", action=switch, help="raise the chip's errors instead of going on")
+    run.add_argument("--timeout", metavar="SECONDS", help="stop the command after this long on a chip")
+    run.add_argument("--show-output", action="store_true", help="pass the command's output on to stderr")
+
+    report = check.add_argument_group("the report")
+    report.add_argument("--html", metavar="FILE", help="write one self-contained page")
+    report.add_argument("--json", metavar="FILE", help="write JSON; - is standard output")
+    report.add_argument("--junit", metavar="FILE", help="write JUnit XML")
+    report.add_argument("--github", action=switch, help="print annotations (default: within GitHub Actions)")
+    report.add_argument("-v", "--verbose", action="store_true", help="show unverified findings in full")
+
+    verdict = check.add_argument_group("the verdict")
+    kinds = "of error, race, gap, memory, fallback, numerics, unverified; all; none (default: error,race,gap)"
+    verdict.add_argument("--fail-on", metavar="KINDS", help=kinds)
+    verdict.add_argument("--baseline", metavar="FILE", help="known findings, which do not fail")
+    verdict.add_argument("--update-baseline", action="store_true", help="write this run's findings to the baseline")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="npu-emu", description="Huawei Ascend NPUs, emulated for PyTorch.")
     parser.add_argument("--version", action="version", version=f"npu-emu {metadata.version('npu-emu')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    _add_check(
+        commands.add_parser(
+            "check",
+            help="run a command on each chip, and report what is refused, falls back or differs",
+            usage="npu-emu check [options] -- COMMAND ...",
+            description="Runs COMMAND once for each chip, going on after refusals, and reports findings by line.",
+            epilog="Defaults and ignore rules come from [tool.npu-emu] in pyproject.toml. "
+            "Exit status: 0 if clean, 1 for a finding of a failing kind or a failed command, 2 for misuse.",
+            allow_abbrev=False,
+        )
+    )
 
     socs = commands.add_parser("socs", help="list the chips, show one, or compare several")
     socs.add_argument("socs", nargs="*", metavar="SOC", help="a name, a variant or a YAML file")
@@ -41,6 +77,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (BuildError, ConfigError, PluginError) as error:
         print(f"npu-emu: {error}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        print("npu-emu: interrupted", file=sys.stderr)
+        return 1
     finally:
         if options.environment_soc:
             os.environ["NPU_SOC"] = options.environment_soc

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -11,9 +12,12 @@ from rich.table import Table
 from rich.text import Text
 
 
-def console() -> Console:
+def console(*, stderr: bool = False) -> Console:
+    stream = sys.stderr if stderr else sys.stdout
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")  # a path may hold what the locale cannot
     # In a pipe, a wrapped line would break grep.
-    return Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=None if stream.isatty() else 1000)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

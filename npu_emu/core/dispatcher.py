@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +14,7 @@ from npu_emu import findings, manager
 from npu_emu.core import encoding, operators
 from npu_emu.core import session as sessions
 from npu_emu.core.session import Session
-from npu_emu.errors import NotEmulatedError, ProfileError, did_you_mean
+from npu_emu.errors import NotEmulatedError, PluginError, ProfileError, did_you_mean
 from npu_emu.native import library
 from npu_emu.rules import Call, Check, Kernel, Operator, Refusal, Rule, merge
 
@@ -106,15 +108,32 @@ def _judge(name: str, check: Check, call: Call) -> Kernel | None:
         raise manager.failure(check.plugin, f"its check {name!r} of {call.op.name}", error) from error
 
 
-def _inspect(session: Session, op: Operator, arguments: Mapping[str, Any]) -> Kernel | None:
+def _going_on(refusal: Refusal) -> Refusal:
+    if not findings.keep_going:
+        raise refusal
+    return refusal
+
+
+def _inspect(session: Session, op: Operator, arguments: Mapping[str, Any]) -> tuple[Kernel | None, Exception | None]:
+    """The kernel to run, and the chip's first error if the run keeps going despite it."""
     rule = rule_for(session, op)
     call = Call(op, arguments, session.warn, rule)
-    if rule.where == "nowhere":
-        call.refuse(_refusal(op, rule))
     kernel = None if _lacks_kernel(op, rule) else rule.kernel
+    refused = None
+    try:
+        if rule.where == "nowhere":
+            call.refuse(_refusal(op, rule))
+    except Refusal as refusal:
+        refused = _going_on(refusal).error
     for name, check in rule.checks.items():
         if check and _is_due(op, name, check) and _applies(check, call):
-            kernel = _judge(name, check, call) or kernel
+            try:
+                kernel = _judge(name, check, call) or kernel
+            except Refusal as refusal:
+                kernel, refused = _going_on(refusal).instead or kernel, refused or refusal.error
+            except PluginError:
+                if refused is None:  # otherwise it relied on what an earlier check has refused
+                    raise
             if check.once:
                 _noted.add((op, name))
                 library.call("forget_rule", op.name)
@@ -123,7 +142,21 @@ def _inspect(session: Session, op: Operator, arguments: Mapping[str, Any]) -> Ke
         library.call("forget_rule", op.name)  # it no longer needs Python
     if rule.where == "cpu":
         call.note("fallback", rule.warning or f"'{op.name}' runs on the CPU.")
-    return kernel
+    return kernel, refused
+
+
+_last = threading.local()
+"""`refused`: the error of the call that this thread is about to compute anyway."""
+
+
+@cache
+def _despite_refusal(op: Operator, kernel: Kernel | None) -> Kernel:
+    def compute(*arguments: Any, **keywords: Any) -> Any:
+        # A graph replays this kernel long after the refusal.
+        with findings.despite(vars(_last).pop("refused", None)):
+            return (kernel or operators.overload(op.name))(*arguments, **keywords)
+
+    return compute
 
 
 def _refusal(op: Operator, rule: Rule) -> Exception:
@@ -134,12 +167,15 @@ def require_on_chip(name: str) -> None:
     """For an operator that never passes through the native layer: raise if the chip lacks it."""
     op = operators.describe(name)
     if (rule := rule_for(sessions.current(), op)).where == "nowhere":
-        raise findings.refusal(name, _refusal(op, rule), rule.source or "", rule.advice)
+        findings.refuse(name, _refusal(op, rule), rule.source or "", rule.advice)
 
 
-def inspect(name: str, arguments: Mapping[str, Any]) -> None:
-    """Put a call that does not pass through the native layer to the operator's rule. Arguments are by name."""
-    _as_checks_run(_inspect, sessions.current(), operators.describe(name), arguments)
+def inspect(name: str, arguments: Mapping[str, Any]) -> Exception | None:
+    """Put a call that does not pass through the native layer to the operator's rule. Arguments are by name.
+
+    A run that keeps going gets the chip's error back, for `with findings.despite(error):` around the computation.
+    """
+    return _as_checks_run(_inspect, sessions.current(), operators.describe(name), arguments)[1]
 
 
 def _as_checks_run(function: Callable[..., _Result], *arguments: Any) -> _Result:
@@ -155,7 +191,17 @@ def _as_checks_run(function: Callable[..., _Result], *arguments: Any) -> _Result
 @library.handler("inspect")
 def _inspect_call(entry: EntryId, values: Sequence[Any]) -> int:
     op = operator_of(entry)
-    return encoding.token(_as_checks_run(_inspect, sessions.current(), op, encoding.decode(op, values)))
+    kernel, refused = _as_checks_run(_inspect, sessions.current(), op, encoding.decode(op, values))
+    if refused is not None:
+        kernel, _last.refused = _despite_refusal(op, kernel), refused
+    return encoding.token(kernel)
+
+
+def _judge_results(name: str, check: Check, call: Call) -> None:
+    try:
+        _judge(name, check, call)
+    except Refusal as refusal:
+        _going_on(refusal)
 
 
 @library.handler("non_finite")
@@ -166,7 +212,7 @@ def _inspect_results(entry: EntryId, values: Sequence[Any], results: Sequence[to
     for name, check in rule.checks.items():
         if check and check.when_non_finite:
             with torch.no_grad():
-                _as_checks_run(_judge, name, check, call)
+                _as_checks_run(_judge_results, name, check, call)
 
 
 @library.handler("compute")

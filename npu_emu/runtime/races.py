@@ -175,3 +175,5 @@ def install() -> None:
     findings.on_listening_change.append(update_tracking)
     sessions.on_start.append(_follow_variable)
     _follow_variable()
+    if findings.listening():  # as under `npu-emu check`
+        update_tracking()

@@ -1,0 +1,174 @@
+"""What a report holds: a run for each chip, and their findings merged by line. Every form is rendered from this."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import signal
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from npu_emu.findings import Finding, Kind, Tally
+
+KINDS: tuple[Kind, ...] = ("error", "race", "gap", "memory", "fallback", "numerics", "unverified")
+"""By importance."""
+FAILING: tuple[Kind, ...] = ("error", "race", "gap")
+
+Status = Literal["new", "baseline", "ignored"]
+
+
+@dataclass
+class Run:
+    """What happened on one chip."""
+
+    soc: str
+    device_name: str = ""
+    capacity: int = 0
+    exit_code: int = 0
+    """Negative for a signal."""
+    stopped: Literal["timed out", "interrupted"] | None = None
+    seconds: float = 0
+    processes: int = 1
+    """Those in which the emulator was on."""
+    other_chips: set[str] = field(default_factory=set)
+    peak: int = 0
+    peak_reserved: int = 0
+    timeline: list[tuple[float, int]] = field(default_factory=list)
+    output: str = ""
+    """The end of what the command printed."""
+    tally: Tally = field(default_factory=Tally)
+    ranks: dict[int, set[int]] = field(default_factory=dict)
+    """By position in the tally."""
+
+    def add(self, finding: Finding, rank: int | None = None) -> None:
+        index, _ = self.tally.add(finding)
+        if rank is not None:
+            self.ranks.setdefault(index, set()).add(rank)
+
+    @property
+    def used_npu(self) -> bool:
+        return bool(self.peak or self.tally.findings)
+
+    @property
+    def failure(self) -> str | None:
+        """How the command ended, unless it ended well."""
+        if self.stopped:
+            return f"{self.stopped} after {self.seconds:.0f} s"
+        if self.exit_code < 0:
+            return f"was killed by signal {-self.exit_code} ({signal.strsignal(-self.exit_code)})"
+        return f"exited with status {self.exit_code}" if self.exit_code else None
+
+
+@dataclass
+class Sighting:
+    """A finding on one chip, over all its processes."""
+
+    soc: str
+    finding: Finding
+    ranks: list[int]
+    status: Status = "new"
+
+
+@dataclass
+class Entry:
+    """One kind of finding about one operator on one line, over all chips."""
+
+    kind: Kind
+    op: str
+    file: str
+    line: int
+    sightings: list[Sighting] = field(default_factory=list)
+
+    @property
+    def code(self) -> str:
+        return source_line(self.file, self.line)
+
+    @property
+    def socs(self) -> list[str]:
+        return list(dict.fromkeys(each.soc for each in self.sightings))
+
+    @property
+    def ranks(self) -> list[int]:
+        return sorted({rank for each in self.sightings for rank in each.ranks})
+
+    @property
+    def operands(self) -> list[str]:
+        return list(dict.fromkeys(text for each in self.sightings for text in each.finding.operands))
+
+    @property
+    def libraries(self) -> list[tuple[str, int]]:
+        found = (each.finding for each in self.sightings)
+        return list(dict.fromkeys((each.library_file, each.library_line) for each in found if each.library_file))
+
+    @property
+    def messages(self) -> dict[str, list[str]]:
+        """Each wording, with the chips that gave it."""
+        socs: dict[str, dict[str, None]] = {}
+        for each in self.sightings:
+            socs.setdefault(each.finding.message, {})[each.soc] = None
+        return {message: list(names) for message, names in socs.items()}
+
+    @property
+    def advice(self) -> list[str]:
+        return list(dict.fromkeys(each.finding.advice for each in self.sightings if each.finding.advice))
+
+    @property
+    def evidence(self) -> list[str]:
+        found = (each.finding for each in self.sightings)
+        return list(dict.fromkeys(f"{each.source} (confidence: {each.confidence})" for each in found if each.source))
+
+    def count(self, soc: str) -> int:
+        return sum(each.finding.count for each in self.sightings if each.soc == soc)
+
+
+def source_line(file: str, line: int) -> str:
+    if not os.path.isfile(file):  # nor a pipe, which would block
+        return ""
+    try:
+        return linecache.getline(file, line).strip()
+    except (SyntaxError, UnicodeError):
+        return ""
+
+
+class Report:
+    def __init__(self, runs: Iterable[Run], fail_on: Collection[Kind] = FAILING, command: Sequence[str] = ()) -> None:
+        self.runs, self.fail_on, self.command = list(runs), fail_on, command
+        self.sightings = [
+            Sighting(run.soc, finding, sorted(run.ranks.get(index, ())))
+            for run in self.runs
+            for index, finding in enumerate(run.tally.findings)
+        ]
+        self.not_run: list[str] = []
+        self.notes: list[str] = []
+        linecache.checkcache()
+
+    def entries(self, status: Status = "new") -> list[Entry]:
+        """What fails the check comes first; then by kind, and in the order of the source."""
+        merged: dict[tuple[Kind, str, str, int], Entry] = {}
+        for each in self.sightings:
+            if each.status == status:
+                site = each.finding.kind, each.finding.op, each.finding.file, each.finding.line
+                merged.setdefault(site, Entry(*site)).sightings.append(each)
+        return sorted(
+            merged.values(),
+            key=lambda entry: (not self.fails(entry), KINDS.index(entry.kind), entry.file, entry.line, entry.op),
+        )
+
+    def fails(self, entry: Entry) -> bool:
+        return entry.kind in self.fail_on and entry.sightings[0].status == "new"
+
+    def counts(self, run: Run) -> dict[Kind, int]:
+        """How many new entries of each kind concern a chip."""
+        found = (each.finding for each in self.sightings if each.soc == run.soc and each.status == "new")
+        kinds = [kind for kind, *_ in {(each.kind, each.op, each.file, each.line) for each in found}]
+        return {kind: kinds.count(kind) for kind in KINDS if kind in kinds}
+
+    def verdict(self, run: Run) -> Literal["pass", "fail", "unused"]:
+        if run.failure or any(kind in self.fail_on for kind in self.counts(run)):
+            return "fail"
+        return "pass" if run.used_npu else "unused"
+
+    @property
+    def exit_code(self) -> int:
+        return int(bool(self.not_run) or any(self.verdict(run) == "fail" for run in self.runs))
