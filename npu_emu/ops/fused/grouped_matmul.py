@@ -1,0 +1,210 @@
+"""One matrix product for each group of rows, or for each stretch of the summed dimension."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from npu_emu import findings
+from npu_emu.ops.casts import storage_dtype
+from npu_emu.ops.fused import narrow, scaled
+from npu_emu.ops.fused.matmuls import INT4_SHIFT
+from npu_emu.ops.fused.registry import fused
+from npu_emu.ops.fused.scaled import Scale
+
+_BY_DEPTH = 2  # of `group_type`
+_ENDS, _PAIRS = 0, 2  # of `group_list_type`; 1 lists sizes
+_FLOAT_BLOCK = 128
+
+_ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
+    1: torch.relu,
+    2: partial(functional.gelu, approximate="tanh"),
+    4: lambda x: x * torch.sigmoid(1.702 * x),
+    5: functional.silu,
+}
+
+
+class Span(NamedTuple):
+    group: int
+    start: int
+    end: int
+
+
+def spans(op: str, group_list: Tensor | Sequence[int], list_type: int | None, extent: int) -> list[Span]:
+    """What each group covers of a dimension. The chip does not check a list that is on the device."""
+    listed = group_list.tolist() if isinstance(group_list, Tensor) else list(group_list)
+    groups: Sequence[int] = range(len(listed))
+    ends = listed
+    if list_type == _PAIRS:
+        groups, ends = [group for group, _ in listed], [size for _, size in listed]
+    if list_type not in (None, _ENDS):
+        ends = list(accumulate(ends))
+    bounds = list(accumulate((min(end, extent) for end in ends), max, initial=0))
+    if bounds[1:] != ends or not all(0 <= group < len(listed) for group in groups):
+        findings.report(
+            "unverified",
+            op,
+            f"With group_list_type={list_type or 0}, group_list does not divide {extent} elements into consecutive "
+            "groups. The chip does not check, and its result is undefined. Here the groups were cut to fit.",
+            confidence="source",
+            source="hicann/ops-transformer: gmm/grouped_matmul/docs/aclnnGroupedMatmulV5.md",
+            advice="Pass running totals with group_list_type=0, and sizes with group_list_type=1.",
+        )
+    return [Span(group % len(listed), *pair) for group, pair in zip(groups, pairwise(bounds), strict=True)]
+
+
+@dataclass
+class _Call:
+    x: Sequence[Tensor]
+    weight: Sequence[Tensor]
+    options: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        first = self.x[0]
+        self.formats = (
+            scaled.format_of(first, self.options.get("x_dtype"), quantised=False),
+            scaled.format_of(
+                self.weight[0], self.options.get("weight_dtype"), quantised=self.weight[0].dtype != first.dtype
+            ),
+        )
+        wanted = self.options["output_dtype"]
+        self.dtype = storage_dtype(wanted) if isinstance(wanted, int) else wanted or first.dtype
+        self.stacked = len(self.weight) == 1 and self.weight[0].dim() == 3
+        self.by_depth = self.options["group_type"] == _BY_DEPTH
+        self.joined = self.options["split_item"] in (2, 3)
+
+    def only(self, name: str) -> Tensor | None:
+        """The first tensor of an optional list. An empty one counts as absent."""
+        listed = self.options[name]
+        return listed[0] if listed and listed[0].numel() else None
+
+    def of(self, name: str, group: int) -> Tensor | None:
+        if (first := self.only(name)) is None:
+            return None
+        return first[group] if self.stacked else self.options[name][group]
+
+    def matrix(self, group: int) -> Tensor:
+        return self.weight[0][group] if self.stacked else self.weight[group]
+
+    def width(self, group: int) -> int:
+        matrix = self.matrix(group)
+        packed = self.formats[1] in ("int4", narrow.E2M1, narrow.E1M2) and not scaled.is_transposed(matrix)
+        return matrix.shape[-1] * (2 * matrix.element_size() if packed else 1)
+
+    def zeros(self, *shape: int) -> Tensor:
+        return self.x[0].new_zeros(shape, dtype=self.dtype)
+
+
+def _token_scale(call: _Call, span: Span, blocks: tuple[int, int]) -> Scale | None:
+    """There is one for each row, or else one for each group."""
+    if (scale := call.only("per_token_scale")) is None:
+        return None
+    by_row = len(scale) == sum(len(each) for each in call.x)
+    return scaled.left_scale(scale[span.start : span.end] if by_row else scale[span.group].reshape(1), blocks)
+
+
+def _rows_product(call: _Call, rows: Tensor, span: Span) -> Tensor:
+    left = scaled.values(rows, call.formats[0])
+    right = scaled.values(call.matrix(span.group), call.formats[1])
+    bias, scale, antiquant_scale = (call.of(name, span.group) for name in ("bias", "scale", "antiquant_scale"))
+    whole = call.formats[0].startswith("int")
+    block = 0 if whole or antiquant_scale is not None else _FLOAT_BLOCK
+    by_row = _token_scale(call, span, (1, block))
+    if antiquant_scale is not None:
+        factors = scaled.right_scale(antiquant_scale, paired=antiquant_scale.dim() > 2)
+        right = scaled.antiquantised(right, factors, call.of("antiquant_offset", span.group), rows.dtype)
+        whole = False
+    if scale is None or call.dtype == torch.int32:
+        return scaled.product(left, right, (by_row, None), bias, whole=whole).to(call.dtype)
+    by_column = scaled.right_scale(scale, (block, block), paired=scale.dim() > 2)
+    if call.formats == ("int8", "int4"):
+        result = scaled.product(left - INT4_SHIFT, right, (None, by_column), bias, whole=True)
+        if (offset := call.of("offset", span.group)) is not None:
+            result = result + left.sum(-1, keepdim=True) * offset
+        result = result if by_row is None else result * by_row.grid
+    else:
+        result = scaled.product(left, right, (by_row, by_column), bias, whole=whole)
+    if call.dtype == torch.int8:
+        return scaled.requantised(result, narrow.unpack_scale(scale)[1])
+    if act_type := call.options["act_type"]:
+        result = _ACTIVATIONS[act_type](result)
+    return result.to(call.dtype)
+
+
+def _depth_scales(call: _Call, span: Span, count: int) -> tuple[Scale | None, Scale | None]:
+    """Scales by block start afresh with each group, so each group has one spare row of them."""
+    tokens, columns = call.only("per_token_scale"), call.only("scale")
+    if columns is None:
+        return None, None
+    rows, depth = call.x[0].shape
+    if tokens is not None and (columns.element_size() == 1 or tokens.shape == (rows, depth // _FLOAT_BLOCK + count)):
+        left = scaled.left_scale(tokens, (1, _FLOAT_BLOCK))
+        right = scaled.right_scale(columns, (_FLOAT_BLOCK, _FLOAT_BLOCK), paired=True)
+        if len(right.grid) == left.grid.shape[1] and right.grid.shape[1] in (call.width(0), -(-call.width(0) // 128)):
+            block = right.blocks[0]
+            per_row = 2 if block == scaled.MX_BLOCK else 1
+            first = (span.start // (block * per_row) + span.group) * per_row
+            own = slice(first, first - (span.start - span.end) // block)
+            return Scale(left.grid[:, own], left.blocks), Scale(right.grid[own], right.blocks)
+    return None if tokens is None else scaled.left_scale(tokens[span.group]), scaled.right_scale(columns[span.group])
+
+
+def _by_depth(call: _Call, groups: Sequence[Span]) -> list[Tensor]:
+    left = scaled.values(call.x[0], call.formats[0])
+    results = []
+    for span in groups:
+        own = slice(span.start, span.end)
+        right = scaled.values(call.weight[0][own] if call.joined else call.weight[span.group], call.formats[1])
+        scales = _depth_scales(call, span, len(groups)) if span.end > span.start else (None, None)
+        results.append((span.group, scaled.product(left[:, own], right, scales, None, whole=False).to(call.dtype)))
+    ordered = [result for _, result in sorted(results, key=lambda pair: pair[0])]
+    return [torch.stack(ordered)] if call.joined else ordered
+
+
+def _end_to_end(tensors: Sequence[Tensor]) -> list[Span]:
+    bounds = accumulate((len(each) for each in tensors), initial=0)
+    return [Span(group, *pair) for group, pair in enumerate(pairwise(bounds))]
+
+
+def _fake(x: Sequence[Tensor], weight: Sequence[Tensor], **options: Any) -> list[Tensor]:
+    call, listed = _Call(x, weight, options), options["group_list"]
+    if call.joined:
+        groups = (listed.shape[0],) if call.by_depth else ()
+        return [call.zeros(*groups, sum(each.shape[0] for each in x), call.width(0))]
+    if call.by_depth:
+        shapes: list[Sequence[int]] = [x[0].shape[:1]] * len(weight)
+    elif listed is None or len(x) > 1:
+        shapes = [each.shape[:-1] for each in x]
+    else:
+        shapes = [(end - start,) for start, end in pairwise([0, *listed])]
+    return [call.zeros(*shape, call.width(group)) for group, shape in enumerate(shapes)]
+
+
+@fused("npu_grouped_matmul", "npu_grouped_matmul.List", fake=_fake)
+def grouped_matmul(x: Sequence[Tensor], weight: Sequence[Tensor], **options: Any) -> list[Tensor]:
+    """It has no gradient, as upstream. Rows that no group covers are zero here, and uninitialised on the chip."""
+    call, listed = _Call(x, weight, options), options["group_list"]
+    if not isinstance(listed, Tensor):  # an older kernel takes these lists, and none of the newer options
+        options |= {"group_list_type": _ENDS, "act_type": 0}
+        call.by_depth &= listed is None
+    divide = partial(spans, "npu::npu_grouped_matmul", listed, options["group_list_type"])
+    if call.by_depth:
+        return _by_depth(call, divide(x[0].shape[1]) if call.joined else _end_to_end(weight))
+    if listed is None or len(x) > 1 or len(listed) == 0:
+        pieces = list(zip(x, _end_to_end(x), strict=True))
+    else:
+        pieces = [(x[0][span.start : span.end], span) for span in divide(len(x[0]))]
+    if not call.joined:
+        return [_rows_product(call, *piece).contiguous() for piece in pieces]
+    result = call.zeros(sum(len(each) for each in x), call.width(0))
+    for rows, span in pieces:
+        if span.end > span.start:
+            result[span.start : span.end] = _rows_product(call, rows, span)
+    return [result]

@@ -1,0 +1,128 @@
+"""Number formats of eight bits and fewer, and the words that hold a packed scale.
+
+A format goes by its name in `torch_npu`, such as `int4` or `hifloat8`. Four-bit values fill a word from its low end.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from npu_emu.core import encoding
+from npu_emu.runtime.dtype_codes import CODES
+
+E2M1, E1M2, E8M0 = "float4_e2m1fn_x2", "float4_e1m2fn_x2", "float8_e8m0fnu"
+
+_NAMES = {code: name for name, code in CODES.items()}
+_QUANTISED = {"qint8": "int8", "quint8": "uint8", "qint32": "int32", "quint4x2": "int4"}
+
+_HIFLOAT8_INFINITY, _HIFLOAT8_NAN = 0x6F, 0x80
+_SCALE_BITS, _SCALE_FLAG, _OFFSET_SHIFT = 0xFFFFE000, 1 << 46, 37
+
+
+def _hifloat8_magnitude(code: int) -> float:
+    """A prefix says how many of the seven bits are exponent. That is a sign and a magnitude with a hidden one."""
+    if code < 8:
+        return 2.0 ** (code - 23) if code else 0.0
+    width = sum(code >= start for start in (0x10, 0x20, 0x40, 0x60))
+    digits = min(3, 5 - width)
+    exponent, hidden = (code >> digits) % (1 << width), (1 << width) // 2
+    return 2.0 ** (-exponent if exponent >= hidden else exponent + hidden) * (1 + code % (1 << digits) / (1 << digits))
+
+
+# By code. The codes that follow are the same with a minus sign.
+_MAGNITUDES = {
+    E2M1: [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0],
+    E1M2: [step / 4 for step in range(8)],
+    "hifloat8": [torch.inf if code == _HIFLOAT8_INFINITY else _hifloat8_magnitude(code) for code in range(128)],
+}
+
+
+def name_of(dtype: int | torch.dtype) -> str:
+    """The format that a dtype stands for, given as itself or by torch's or torch_npu's number."""
+    if isinstance(dtype, int) and dtype in _NAMES:
+        return _NAMES[dtype]
+    name = str(encoding.dtype_of(dtype) if isinstance(dtype, int) else dtype).removeprefix("torch.")
+    return _QUANTISED.get(name, name)
+
+
+def limits(name: str) -> tuple[float, float]:
+    """The least and the greatest finite value."""
+    if name == "int4":
+        return -8, 7
+    if name in _MAGNITUDES:
+        greatest = max(each for each in _MAGNITUDES[name] if each < torch.inf)
+        return -greatest, greatest
+    dtype = getattr(torch, name)
+    info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return info.min, info.max
+
+
+def pack_nibbles(codes: Tensor, dtype: torch.dtype) -> Tensor:
+    """The low four bits of each integer, packed along the last dimension into words of `dtype`."""
+    nibbles = (codes & 15).to(torch.uint8)
+    return (nibbles[..., 0::2] | nibbles[..., 1::2] << 4).contiguous().view(dtype)
+
+
+def _unpack_nibbles(words: Tensor) -> Tensor:
+    octets = words.unsqueeze(-1).view(torch.uint8).flatten(-2)
+    return torch.stack((octets & 15, octets >> 4), -1).flatten(-2)
+
+
+def _nearest_codes(values: Tensor, name: str, rounding: str) -> Tensor:
+    """For a format that torch lacks: `rint` sends a tie to the even code, and `round` away from zero."""
+    finite = sorted((size, code) for code, size in enumerate(_MAGNITUDES[name]) if size < torch.inf)
+    sizes, codes = (torch.tensor(column, device=values.device) for column in zip(*finite, strict=True))
+    size = values.abs().nan_to_num(0.0).clamp(max=finite[-1][0]).contiguous()
+    below = (torch.bucketize(size, sizes, right=True) - 1).clamp(max=len(finite) - 2)
+    low, high = sizes[below], sizes[below + 1]
+    if rounding == "floor":
+        up = torch.where(values < 0, size > low, size == high)
+    else:
+        middle = (low + high) / 2
+        up = (size > middle) | (size == middle) & ((below % 2 == 1) | (rounding == "round"))
+    return codes[below + up] + values.signbit() * len(_MAGNITUDES[name])
+
+
+def encode(values: Tensor, name: str, rounding: str = "rint") -> Tensor:
+    """Round to a format, saturating. int4 is packed in int32, and the other formats that torch lacks in uint8."""
+    if name == "hifloat8":
+        codes = _nearest_codes(values, name, "round")
+        codes = codes.masked_fill(codes == _HIFLOAT8_NAN, 0)  # there is no negative zero
+        return codes.masked_fill(values.isnan(), _HIFLOAT8_NAN).to(torch.uint8)
+    if name in _MAGNITUDES:
+        return pack_nibbles(_nearest_codes(values, name, rounding), torch.uint8)
+    if name.startswith("float"):
+        return values.clamp(*limits(name)).to(getattr(torch, name))
+    whole = (values.double() if name == "int32" else values).nan_to_num(0.0).round().clamp(*limits(name))
+    return pack_nibbles(whole.to(torch.int8), torch.int32) if name == "int4" else whole.to(getattr(torch, name))
+
+
+def decode(tensor: Tensor, name: str) -> Tensor:
+    """The values that a tensor holds in a format, as float32. Four-bit ones widen the last dimension."""
+    if name == "int4":
+        return (_unpack_nibbles(tensor) ^ 8).float() - 8
+    if name == E8M0:
+        return tensor.view(torch.float8_e8m0fnu).float()
+    if name not in _MAGNITUDES:
+        return tensor.float()
+    table = [*_MAGNITUDES[name], *(-size for size in _MAGNITUDES[name])]
+    if name == "hifloat8":
+        table[_HIFLOAT8_NAN] = torch.nan
+    codes = tensor.view(torch.uint8) if name == "hifloat8" else _unpack_nibbles(tensor)
+    return torch.tensor(table, dtype=torch.float32, device=tensor.device)[codes.int()]
+
+
+def pack_scale(scale: Tensor, offset: Tensor | None = None, *, rounded: bool = False) -> Tensor:
+    """The int64 that the cube unit takes: the top 19 bits of a float32 scale, and a whole offset of nine bits."""
+    bits = scale.view(torch.int32).long()
+    if rounded:
+        bits = bits + 0xFFF + (bits >> 13 & 1)
+    word = bits & _SCALE_BITS | _SCALE_FLAG
+    return word if offset is None else word | (offset.round().clamp(-256, 255).long() & 0x1FF) << _OFFSET_SHIFT
+
+
+def unpack_scale(word: Tensor) -> tuple[Tensor, Tensor]:
+    """The scale and the offset, as float32."""
+    word = word.view(torch.int64)
+    return (word & _SCALE_BITS).int().view(torch.float32), ((word >> _OFFSET_SHIFT & 0x1FF ^ 256) - 256).float()

@@ -1,0 +1,221 @@
+"""Quantisation."""
+
+from __future__ import annotations
+
+import torch
+
+from npu_emu.api import ErrorCode
+
+from ._contract import Contract, constraints
+from ._narrow import FOUR_BITS, kind, kind_of, require_kind
+
+_OPAPI = "Ascend/op-plugin: op_plugin/ops/opapi/"
+_MAX_EXPERTS = 1024
+_NPU_INT4 = 285
+_MX_ALGORITHMS = {"FLOAT4_E2M1": (0, 2), "FLOAT4_E1M2": (0,), "FLOAT8_E4M3FN": (0, 1), "FLOAT8_E5M2": (0, 1)}
+_ANTI_QUANT_SOURCES = {
+    torch.int8: "INT8",
+    torch.int32: "INT4",
+    torch.uint8: "HIFLOAT8",
+    torch.float8_e4m3fn: "FLOAT8_E4M3FN",
+    torch.float8_e5m2: "FLOAT8_E5M2",
+}
+
+
+def _smoothing(c: Contract) -> None:
+    x, scales, ends = c["input"], c["smooth_scales"], c["group_index"]
+    if ends is not None:
+        c.require(scales is not None, "When groupIndex is given, smoothScales must be given too.")
+        c.require(c["quant_mode"] == "pertoken", "groupIndex must be nullptr unless quantMode is pertoken.")
+        c.require(
+            ends.dim() == 1 and ends.numel() <= _MAX_EXPERTS, "groupIndex must be 1-D, with at most 1024 experts."
+        )
+    if scales is not None:
+        length = x.shape[-2 if c["quant_mode"] == "perchannel" else -1]
+        wanted = [length] if ends is None else [ends.numel(), length]
+        c.require(scales.dtype == x.dtype, "The dtype of smoothScales must be the same as that of x.")
+        c.require(
+            list(scales.shape) == wanted, f"The shape of smoothScales should be {wanted}, not {list(scales.shape)}."
+        )
+
+
+@constraints(
+    "npu_dynamic_quant",
+    "npu_dynamic_quant_asymmetric",
+    kernel="aclnnDynamicQuantV2",
+    source=f"{_OPAPI}DynamicQuantKernelNpuOpApi.cpp; hicann/ops-nn: quant/dynamic_quant/docs",
+)
+def _dynamic_quant(c: Contract) -> None:
+    """A 16-bit input of two or more dimensions, with smoothing scales that match it."""
+    x, mode = c["input"], c["quant_mode"]
+    target = "INT8" if c["dst_type"] is None else kind(c["dst_type"])
+    c.check(x.dim() > 1, "Input shape dim should be greater than 1")
+    c.emulated(c["dst_type"] != _NPU_INT4, "dst_type=torch_npu.int4 (use torch.quint4x2)")
+    c.check(target != "INT4" or x.shape[-1] % 8 == 0, "Input shape last dim must be divded by 8 when int4 quantization")
+    if mode != "pertoken" or c["dst_type_max"]:
+        c.kernel = "aclnnDynamicQuantV4"
+        c.doubt(c.fact("modes"), "only quant_mode='pertoken' with the default dst_type_max is documented.")
+    c.listed_dtypes()
+    require_kind(c, target, "y", "targets")
+    c.require(mode in ("pertoken", "pertensor", "perchannel"), f"quantMode {mode} is not supported.")
+    c.require(0 <= c["dst_type_max"] <= 32768, "dstTypeMax must be in the range [0, 32768].")
+    _smoothing(c)
+
+
+@constraints(
+    "npu_dynamic_block_quant",
+    kernel="aclnnDynamicBlockQuantV2",
+    source=f"{_OPAPI}DynamicBlockQuantNpuOpApi.cpp; hicann/ops-nn: quant/dynamic_block_quant/docs",
+)
+def _dynamic_block_quant(c: Contract) -> None:
+    """A matrix or a batch of them, in the block sizes that the chip has."""
+    target = kind(c["dst_type"])
+    c.check(c["x"].dim() in (2, 3), "x must be 2 or 3 dimensional.", ErrorCode.NOT_SUPPORT)
+    require_kind(c, target, "y", "targets")
+    c.require(c["min_scale"] >= 0, "minScale must not be negative.")
+    rounding = "round" if target == "HIFLOAT8" else "rint"
+    c.require(c["round_mode"] == rounding, f"roundMode must be {rounding} when dstType is {target}.")
+    for name in ("row_block_size", "col_block_size"):
+        sizes = c.fact(name).split()
+        c.require(str(c[name]) in sizes or not sizes, f"{name} must be one of {', '.join(sizes)}, but is {c[name]}.")
+    c.doubt(not c["dst_type_max"] or target == "HIFLOAT8", "dst_type_max is only for hifloat8.")
+
+
+@constraints(
+    "npu_dynamic_mx_quant",
+    kernel="aclnnDynamicMxQuantV3",
+    source=f"{_OPAPI}DynamicMxQuantKernelNpuOpApi.cpp; hicann/ops-nn: quant/dynamic_mx_quant/docs",
+)
+def _dynamic_mx_quant(c: Contract) -> None:
+    """float8 or float4 in blocks of a multiple of 32, each with its own rounding modes and scale rules."""
+    x, block, target, algorithm = c["input"], c["block_size"], kind(c["dst_type"]), c["scale_alg"] or 0
+    c.check(-x.dim() <= c["axis"] < x.dim(), "Param (axis) is out of input dimension range")
+    c.check(
+        block % 32 == 0 and 0 < block <= 1024,
+        "Param (block_size) must be divisible by 32 and no greater than 1024, greater than 0",
+    )
+    c.check(
+        target not in FOUR_BITS or x.shape[-1] % 2 == 0,
+        "The last dim input shape must be divisible by 2 if output dtype is torch_npu.float4_e2m1 or "
+        "torch_npu.float4_e1m2",
+    )
+    require_kind(c, target, "y", tuple(_MX_ALGORITHMS))
+    c.require(x.dim() <= 7, "The dim num of x must be in the range [1, 7].")
+    modes = ("rint", "floor", "round") if target in FOUR_BITS else ("rint",)
+    c.require(c["round_mode"] in modes, f"roundMode must be {' or '.join(modes)} when dstType is {target}.")
+    c.require(algorithm in _MX_ALGORITHMS.get(target, ()), f"scaleAlg {algorithm} does not go with dstType {target}.")
+    c.require(block == 32 or (algorithm != 2 and x.dtype != torch.float32), "blocksize must be 32 in this case.")
+    c.require(x.dtype != torch.float32 or x.shape[c["axis"]] >= 32, "A float32 x needs at least 32 values on its axis.")
+    c.require(
+        algorithm != 2 or not c["dst_type_max"] or 6 <= c["dst_type_max"] <= 12, "dstTypeMax must be 0 or 6 to 12."
+    )
+    c.doubt(algorithm == 2 or not c["dst_type_max"], "dst_type_max is only for scale_alg=2.")
+    low = c["max_low_bound"]
+    c.require(low == 0 or (low > 0 and algorithm == 1), "maxLowBound must be 0, or positive when scaleAlg is 1.")
+
+
+def _dividing(c: Contract, target: str) -> None:
+    x, scales, zeros, axis = c["self"], c["scales"], c["zero_points"], c["axis"]
+    c.check(
+        target in ("INT8", "UINT8", "INT32", "HIFLOAT8", "FLOAT8_E4M3FN", "FLOAT8_E5M2"),
+        "Param (dtype) must be Int8, UInt8, Int32, HiFloat8, Float8_e4m3fn, Float8_e5m2",
+        ErrorCode.TYPE,
+    )
+    require_kind(c, target, "out", "dividing targets")
+    require_kind(c, kind_of(zeros), "zeroPoints", "dividing zero points")
+    c.require(scales.dim() <= 1, "scales must have one dimension.")
+    c.require(zeros is None or zeros.numel() == scales.numel(), "The sizes of scales and zeroPoints must be equal.")
+    if scales.numel() != 1:
+        c.require(-x.dim() <= axis < x.dim(), f"axis {axis} is out of the range of x, which has {x.dim()} dimensions.")
+        c.require(
+            scales.numel() == x.shape[axis], f"The size of scales must be 1 or {x.shape[axis]}, that of the axis."
+        )
+
+
+def _multiplying(c: Contract, target: str) -> None:
+    x, scales, zeros, axis = c["self"], c["scales"], c["zero_points"], min(c["axis"], -1)
+    c.kernel = "aclnnAscendQuantV3"
+    c.emulated(c["dtype"] != _NPU_INT4, "dtype=torch_npu.int4 (use torch.quint4x2)")
+    c.require(x.dim() >= -axis and axis >= -2, "axis must be one of the last two dimensions of x.")
+    c.check(target not in ("INT4", "INT32") or x.shape[-1] % 8 == 0, "Input shape last dim must be divded by 8")
+    require_kind(c, target, "y", "multiplying targets")
+    along = scales.dim() <= 1 or (scales.dim() == x.dim() and scales.shape[axis] == scales.numel())
+    c.require(
+        along and scales.numel() in (1, x.shape[axis]),
+        f"The shape {list(scales.shape)} of scale does not match axis {axis} of x, whose shape is {list(x.shape)}.",
+    )
+    c.require(zeros is None or zeros.shape == scales.shape, "The shapes of scale and offset must be the same.")
+    c.doubt(all(each is None or each.dtype == x.dtype for each in (scales, zeros)), "scale and offset need x's dtype.")
+
+
+@constraints(
+    "npu_quantize",
+    kernel="aclnnQuantize",
+    source=f"{_OPAPI}QuantizeKernelNpuOpApi.cpp; hicann/ops-nn: quant/quantize/docs, quant/ascend_quant_v2/docs",
+)
+def _quantize(c: Contract) -> None:
+    """One scale, or one for each place on the axis. int4 needs `div_mode=False`."""
+    (_dividing if c["div_mode"] else _multiplying)(c, kind(c["dtype"]))
+
+
+@constraints(
+    "npu_anti_quant",
+    kernel="aclnnAscendAntiQuant",
+    source=f"{_OPAPI}AntiQuantKernelNpuOpApi.cpp; hicann/ops-nn: quant/ascend_anti_quant_v2/docs",
+)
+def _anti_quant(c: Contract) -> None:
+    """An 8-bit or packed int4 input, one scale or one for each column, and a 16-bit result."""
+    x, scale, offset = c["x"], c["scale"], c["offset"]
+    source, stated = _ANTI_QUANT_SOURCES.get(x.dtype), None if c["src_dtype"] is None else kind(c["src_dtype"])
+    c.check(source, "Input x must be int8, int32, hifloat8, float8_e5m2 or float8_e4m3fn ", ErrorCode.TYPE)
+    mismatch = "is int32, src_dtype must be int4" if source == "INT4" else "must match src_dtype"
+    c.check(stated in (None, source), f"The datatype of x {mismatch} ", ErrorCode.TYPE)
+    c.check(
+        source in ("INT8", "INT4") or all(each is None or each.dtype == torch.float32 for each in (scale, offset)),
+        "When x datatype is hifloat8, float8_e5m2 or float8_e4m3fn, scale_dtype and offset_dtype is "
+        "only support float ",
+        ErrorCode.TYPE,
+    )
+    c.check(source != "INT4" or x.dim(), "No supported for x is scalar when x dtype is int32 ", ErrorCode.TYPE)
+    require_kind(c, source, "x", "sources")
+    require_kind(c, None if c["dst_dtype"] is None else kind(c["dst_dtype"]), "y", ("FLOAT16", "BFLOAT16"))
+    columns = x.shape[-1] * (8 if source == "INT4" else 1) if x.dim() else 1
+    c.require(scale.dim() == 1 and len(scale) in (1, columns), f"scale must be 1-D, of size 1 or {columns}.")
+    c.require(offset is None or offset.shape == scale.shape, "The shapes of scale and offset must be the same.")
+    c.doubt(offset is None or offset.dtype == scale.dtype, "scale and offset should have one dtype.")
+
+
+@constraints(
+    "npu_trans_quant_param",
+    kernel="aclnnTransQuantParamV3",
+    source=f"{_OPAPI}TransQuantParamKernelNpuOpApi.cpp; hicann/ops-nn: quant/trans_quant_param_v2/docs",
+)
+def _trans_quant_param(c: Contract) -> None:
+    """float32 scales of one or two dimensions, with one offset or one for each."""
+    scale, offset = c["scale"], c["offset"]
+    c.check(c["round_mode"] in (None, 0, 1), f"round_mode must be 0 or 1. but now is {c['round_mode']}", None)
+    c.require(scale.dim() in (1, 2) and scale.numel(), "scale must have 1 or 2 dimensions, and must not be empty.")
+    if offset is not None:
+        fits = offset.numel() in (1, scale.numel()) or (scale.shape == (1,) and offset.dim() == 1)
+        c.require(fits, "The sizes of scale and offset must be equal, unless one of them is 1.")
+
+
+@constraints(
+    "npu_convert_weight_to_int4pack",
+    kernel="npu_convert_weight_to_int4pack",
+    source=f"{_OPAPI}ConvertWeightToINT4PackKernelNpuOpApi.cpp",
+)
+def _convert_weight_to_int4pack(c: Contract) -> None:
+    """A contiguous int32 weight whose rows are a multiple of 8 long."""
+    weight = c["weight"]
+    c.check(weight.is_contiguous(), "weight should be contiguous")
+    c.check(weight.dim() in (2, 3), f"weight shape only support dim num 2/3, but it is {weight.dim()}")
+    c.check(
+        weight.dtype in (torch.int32, torch.float32),
+        f"weight dtype only support int32 and float32, but it is {weight.dtype}",
+        ErrorCode.TYPE,
+    )
+    c.check(weight.numel(), "weight dim should be greater than 0")
+    c.check(weight.shape[-1] % 8 == 0, f"weight last dim should be the multiple of 8, but it is {weight.shape[-1]}")
+    plain = weight.dim() == 2 and weight.dtype == torch.int32
+    c.doubt(plain or c.fact("batches and float4"), "only a 2-D int32 weight is documented.")
