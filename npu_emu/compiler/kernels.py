@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from math import prod
+from operator import is_
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -19,7 +20,6 @@ from npu_emu.config import Settings
 from npu_emu.core import session as sessions
 from npu_emu.core.session import Session
 from npu_emu.dvm import coverage, ir
-from npu_emu.dvm.arithmetic import DTYPES
 from npu_emu.dvm.builder import Builder
 from npu_emu.dvm.graph import Dialect
 from npu_emu.dvm.interpreter import Program
@@ -92,6 +92,7 @@ class TorchKernel(Builder):
         self.name = self.fullname = "dvm"
         self._made_for = session.settings
         self._programs: dict[object, Program] = {}
+        self._checked: dict[object, tuple[Program, torch.device]] = {}
         self._latest: Program | None = None
 
     @property
@@ -121,22 +122,28 @@ class TorchKernel(Builder):
 
     def das(self) -> str:
         """The stages and their plans. A dynamic kernel has none until it is called."""
+        self._follow_session()
         program = self._latest if self._dynamic else self._program((), ())
         programs = max((prod(plan.grid.values()) for _, plan in program.launches), default=0) if program else 0
         return f"// target={self.name}, block_dim={programs}\n{program or ''}"
 
+    def _follow_session(self) -> None:
+        """Drop what was made for another chip. Each session has its own settings, and replaces them on a change."""
+        if self._made_for is not (settings := sessions.current().settings):
+            self._made_for, self._programs, self._checked = settings, {}, {}
+
     def _program(self, inputs: Sequence[Tensor], scalars: Sequence[float]) -> Program:
         session = sessions.current()
         walks = tuple((tensor.shape, tensor.stride()) for tensor in inputs) if self._dynamic else ()
-        lengths = tuple((scalars[slot], type(scalars[slot])) for slot in self._shape_scalars)
-        if self._made_for is not session.settings:  # each session has its own, and replaces them on a change
-            self._made_for, self._programs = session.settings, {}
-        if (known := self._programs.get((walks, lengths))) is None:
+        key = walks, *self._lengths_among(scalars)
+        if (known := self._programs.get(key)) is None:
             graph = self._specialise(_dialect(session, self._casts_back), walks, scalars)
             buffer = session.profile.unified_buffer - session.profile.dvm_reserved_buffer
-            program = Program(graph, buffer, partial(_plan, session))
-            return _keep(self._programs, (walks, lengths), program, _KEPT_PROGRAMS)
+            return _keep(self._programs, key, Program(graph, buffer, partial(_plan, session)), _KEPT_PROGRAMS)
         return known
+
+    def _lengths_among(self, scalars: Sequence[float]) -> list[tuple[float, type]]:
+        return [(scalars[slot], type(scalars[slot])) for slot in self._shape_scalars]
 
     def _sort(self, given: Sequence[Any], *, with_outputs: bool) -> tuple[list[Tensor], list[float]]:
         """The tensors and the scalars of a call."""
@@ -158,21 +165,38 @@ class TorchKernel(Builder):
         sessions.start()
         captured = self._is_captured()
         tensors, scalars = self._sort(given, with_outputs=with_outputs)
-        device = arguments.device_of(tensors)
-        inputs = [
-            arguments.as_input(tensor, load, device, makes_contiguous=with_outputs)
-            for tensor, load in zip(tensors, self._graph.loads, strict=False)
+        self._follow_session()
+        kinds = [(each.shape, each.stride(), each.dtype, each.device, type(each)) for each in tensors]
+        signature = *kinds, *self._lengths_among(scalars)
+        count = len(self._graph.loads)
+        if checked := self._checked.get(signature):
+            (program, device), inputs = checked, tensors[:count]
+        else:
+            device = arguments.device_of(tensors)
+            program, inputs = self._admit(tensors[:count], scalars, device, makes_contiguous=with_outputs)
+        stores = program.graph.stores
+        targets = outputs = tensors[count:] or [
+            torch.empty(shape, dtype=dtype, device=device) for shape, dtype in program.results
         ]
-        program = self._latest = self._program(inputs, scalars)
-        loads, stores = program.graph.loads, program.graph.stores
-        inputs = [arguments.fitted(tensor, load) for tensor, load in zip(inputs, loads, strict=True)]
-        outputs = tensors[len(loads) :] or [
-            torch.empty(store.shape, dtype=DTYPES[store.dtype], device=device) for store in stores
-        ]
-        check = arguments.as_output if with_outputs else arguments.fitted
-        targets = [check(tensor, store) for tensor, store in zip(outputs, stores, strict=True)]
-        launch(program, inputs, targets, scalars, captured=captured)
+        if not checked:
+            check = arguments.as_output if with_outputs else arguments.fitted
+            targets = [check(tensor, store) for tensor, store in zip(outputs, stores, strict=True)]
+            if tensors and all(map(is_, inputs + targets, tensors[:count] + outputs)):  # so a like call needs no look
+                _keep(self._checked, signature, (program, device), _KEPT_PROGRAMS)
+        self._latest = program
+        launch(program.run_into if with_outputs else program.run, inputs, targets, scalars, captured=captured)
         return outputs
+
+    def _admit(
+        self, given: list[Tensor], scalars: Sequence[float], device: torch.device, *, makes_contiguous: bool
+    ) -> tuple[Program, list[Tensor]]:
+        """Check a call's inputs, and find the program for them."""
+        inputs = [
+            arguments.as_input(tensor, load, device, makes_contiguous=makes_contiguous)
+            for tensor, load in zip(given, self._graph.loads, strict=True)
+        ]
+        program = self._program(inputs, scalars)
+        return program, list(map(arguments.fitted, inputs, program.graph.loads))
 
     def __call__(self, *inputs: Any) -> Any:
         """Return the one output, or a tuple of them in the order of the stores."""

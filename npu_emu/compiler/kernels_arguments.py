@@ -23,6 +23,8 @@ def device_of(tensors: Sequence[Tensor]) -> torch.device:
 
 def check_type(tensor: Tensor, access: Value) -> None:
     """A dynamic kernel binds only the rank."""
+    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+        raise misuse(f"DVM kernel expects {_name(access)} to have memory of its own, got a {type(tensor).__name__}")
     if tensor.dtype != DTYPES[access.dtype] or tensor.layout != torch.strided:
         raise misuse(f"DVM kernel expects {_name(access)} to be a dense {access.dtype} tensor, got {tensor.dtype}")
     if ir.UNKNOWN in access.shape and tensor.dim() != len(access.shape):
@@ -44,7 +46,7 @@ def fitted(tensor: Tensor, access: Value) -> Tensor:
     if not tensor.is_contiguous() or ir.extent(access.shape, strides) > tensor.numel():
         raise misuse(
             f"DVM kernel expects {_name(access)} of shape {list(access.shape)} and strides {list(strides)}, or a "
-            f"contiguous tensor that holds such a view, got shape {list(tensor.shape)} and strides {list(tensor.stride())}"
+            f"contiguous tensor that holds such a view, got {list(tensor.shape)} and {list(tensor.stride())}"
         )
     return tensor.as_strided(access.shape, strides)
 

@@ -15,37 +15,40 @@ import torch
 from torch import Tensor
 
 from npu_emu.core import operators
-from npu_emu.dvm.interpreter import Program
 from npu_emu.native import library
 
 _DEVICE = torch._C.DispatchKeySet(torch._C.DispatchKey.PrivateUse1)
 
-_jobs: dict[int, tuple[Program, Sequence[float]]] = {}
+Work = Callable[[list[Tensor], list[Tensor], Sequence[float]], None]
+
+_jobs: dict[int, tuple[Work, Sequence[float]]] = {}
 _numbers = count()
 
 
 def _compute(job: int, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-    program, scalars = _jobs[job]
+    work, scalars = _jobs[job]
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        program.run(inputs, outputs, scalars)
+        work(inputs, outputs, scalars)
+
+
+# As a composite, it is no fallback to the plugins, and no operator of the chip for them to constrain.
+_namespace = library.permanent_library("dvm", "FRAGMENT")
+_namespace.define("kernel(int job, Tensor[] inputs, Tensor(a!)[] outputs) -> ()")
+_namespace.impl("kernel", operators.EXPLICIT, _compute)
 
 
 @cache
 def _operator() -> Callable[..., Any]:
-    """As a composite, it is no fallback to the plugins, and no operator of the chip for them to constrain."""
-    namespace = library.permanent_library("dvm", "FRAGMENT")
-    namespace.define("kernel(int job, Tensor[] inputs, Tensor(a!)[] outputs) -> ()")
-    namespace.impl("kernel", operators.EXPLICIT, _compute)
     library.call("claim", "dvm::kernel", "", "PrivateUse1", "CPU", "host")
     return torch._C._dispatch_find_schema_or_throw("dvm::kernel", "").redispatch_boxed
 
 
 def launch(
-    program: Program, inputs: list[Tensor], outputs: list[Tensor], scalars: Sequence[float], *, captured: bool
+    work: Work, inputs: list[Tensor], outputs: list[Tensor], scalars: Sequence[float], *, captured: bool
 ) -> None:
-    """A captured launch is kept for the graph's replays. It has no scalars, so one entry serves all of a program's."""
-    job = -id(program) if captured else next(_numbers)
-    _jobs[job] = program, scalars
+    """A captured launch is kept for the graph's replays."""
+    job = next(_numbers)
+    _jobs[job] = work, scalars
     try:
         _operator()(_DEVICE, job, inputs, outputs)
     finally:

@@ -84,6 +84,18 @@ def _grouped_matmul(value: Value) -> Function:
     return grouped_matmul
 
 
+def _gather(value: Value) -> Function:
+    def gather(x: Tensor, index: Tensor, *, out: Tensor) -> Tensor:
+        dim, length = value.detail, x.shape[value.detail]
+        if ((index < -length) | (index >= length)).any():
+            raise ir.misuse(f"DVM gather_load: an index is out of range for a length of {length}")
+        index = torch.where(index < 0, index + length, index).long()
+        picked = x.gather(dim, index) if value.op == "gather" else x.index_select(dim, index.flatten())
+        return out.copy_(picked.reshape(out.shape))
+
+    return gather
+
+
 def function(value: Value, saturates: bool) -> Function:
     """In saturation mode an overflow gives the largest finite number and an undefined result 0, as in eager mode."""
     saturates = saturates and value.dtype in ir.FLOATS
@@ -91,6 +103,8 @@ def function(value: Value, saturates: bool) -> Function:
         return _cast(DTYPES[value.dtype], saturates)
     if value.op == "concat":
         return lambda *pieces, out: torch.cat(pieces, value.detail, out=out)
+    if value.op in ("gather", "take"):
+        return _gather(value)
     if value.op in ir.MATMULS:
         compute = (_matmul if value.op == "matmul" else _grouped_matmul)(value)
     else:

@@ -181,8 +181,12 @@ class Builder:
     def global_access(self, shape: Lengths, type: DataType) -> NDObject:
         return self._load("global_access", shape, None, type)
 
-    def gather_load(self, shape: Lengths, index: NDObject, type: DataType, axis: int = 0) -> NDObject:
-        raise findings.gap(ir.OP, "DVM's gather_load is not emulated.")
+    def gather_load(
+        self, shape: Lengths, index: NDObject, type: DataType, axis: int = 0, gather_mode: int = 0
+    ) -> NDObject:
+        """The next input, picked along an axis: as by `torch.gather` in mode 0, and as by `numpy.take` in mode 1."""
+        self._tensor("gather_load", index)
+        return self._record("gather", self._load("gather_load", shape, None, type), index, axis, gather_mode == 1)
 
     def scalar(self, dtype: DataType | None = None) -> ScalarRef:
         if not self._dynamic:

@@ -210,6 +210,16 @@ class Graph:
         dtype, dim = self._alike("concat", pieces)[0].dtype, shapes.dimension("concat", dim, len(pieces[0].shape))
         return self._emit("concat", pieces, shapes.concat([piece.shape for piece in pieces], dim), dtype, dim)
 
+    def gather(self, x: Value, index: Value, dim: int, whole_slices: bool) -> Value:
+        if index.op != "load" or index.dtype not in (DataType.int32, DataType.int64) or not x.shape:
+            raise misuse(
+                f"DVM gather_load: expected an input with dimensions and an integer input, got {x} and {index}"
+            )
+        dim = shapes.dimension("gather_load", dim, len(x.shape))
+        if whole_slices:
+            return self._emit("take", [x, index], x.shape[:dim] + index.shape + x.shape[dim + 1 :], x.dtype, dim)
+        return self._emit("gather", [x, index], shapes.gathered(x.shape, index.shape, dim), x.dtype, dim)
+
     def matmul(self, a: Value, b: Value, bias: Value | None, how: Product) -> Value:
         matrix = shapes.product("matmul", a.shape, b.shape, how.trans_a, how.trans_b)
         shape = shapes.common("matmul", a.shape[:-2], b.shape[:-2]) + matrix

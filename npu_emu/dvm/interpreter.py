@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from npu_emu import findings
-from npu_emu.dvm import arithmetic, coverage, ir
+from npu_emu.dvm import arithmetic, coverage, idioms, ir
 from npu_emu.dvm.arithmetic import DTYPES, Function
 from npu_emu.dvm.graph import Graph
 from npu_emu.dvm.ir import Shape, Value
@@ -18,7 +18,7 @@ from npu_emu.dvm.nest import Nest, Walk, lifetimes
 from npu_emu.dvm.plan import LoopNest, Plan
 from npu_emu.dvm.stages import Loop, Schedule, Whole
 
-BATCH = 1 << 16
+BATCH = 1 << 18
 """The elements that one thread computes at a time: few enough for its cache, enough to hide Python's cost."""
 
 _View = tuple[int, Shape, Shape, int]  # buffer, lengths, strides, offset
@@ -90,8 +90,9 @@ class _LoopStage:
         stores = [(value, len(loop.loads) + position) for position, (value, _) in enumerate(loop.stores)]
         holders: dict[int, set[Value]] = {}  # the live values in each register that may be overwritten
         self._steps += [_Step(_copy, (where[value],), window, window) for value, window in stores if value in where]
-        for value, dying in lifetimes(loop):
-            operands = tuple(where[operand] for operand in value.operands)
+        steps, shortcuts = _shortened(loop, saturates)
+        for value, dying in lifetimes(steps):
+            operands = tuple(where[operand] for operand in steps[value])
             windows = [window for stored, window in stores if stored is value]
             if value.op in ir.REDUCTIONS:  # these run last, so their operands stay as they are
                 window = len(loop.loads) + len(stores) + len(self._reductions)
@@ -111,7 +112,8 @@ class _LoopStage:
                 ]
                 into = next((each for each in windows + spare if along and varies[each] == along), None)
                 register = self._new_register() if into is None else into
-                self._steps.append(_Step(arithmetic.function(value, saturates), operands, register, into))
+                compute = shortcuts.get(value) or arithmetic.function(value, saturates)
+                self._steps.append(_Step(compute, operands, register, into))
                 if into is None:
                     holders[register] = set()
             where[value], varies[register] = register, along
@@ -183,9 +185,24 @@ class _LoopStage:
         loop, plan = self._nest.loop, self._plan
         head = f"aiv({coverage.describe(self._nest.question)}; grid={dict(plan.grid)}, tiles={dict(plan.tiles)})"
         lines = [f"{value!r} = Load(buffer {place.buffer})" for value, place in loop.loads.items()]
-        lines += [value.definition() for value, _ in lifetimes(loop)]
+        lines += [value.definition() for value in loop.steps]
         lines += [f"Store(%{value.number}, buffer {place.buffer})" for value, place in loop.stores + loop.reductions]
         return ir.block(head, lines)
+
+
+def _shortened(loop: Loop, saturates: bool) -> tuple[dict[Value, tuple[Value, ...]], dict[Value, Function]]:
+    """The steps that are left, with their operands, once idioms are done in one; and the idioms' functions."""
+    body = set(loop.body)
+    needed = {value for value, _ in loop.stores + loop.reductions}
+    steps: dict[Value, tuple[Value, ...]] = {}
+    shortcuts: dict[Value, Function] = {}
+    for value in reversed(loop.steps):
+        if value in needed:
+            steps[value] = value.operands
+            if not saturates and (idiom := idioms.match(value, body)):
+                shortcuts[value], steps[value] = idiom[0], idiom[1:]
+            needed.update(steps[value])
+    return dict(reversed(steps.items())), shortcuts
 
 
 def _varies(walk: Walk) -> frozenset[int]:
@@ -218,6 +235,7 @@ class Program:
     def __init__(self, graph: Graph, buffer: int, plan_for: Callable[[LoopNest], Plan]) -> None:
         """`plan_for` must give plans that have passed `coverage.check`."""
         self.graph = graph
+        self.results = [(store.shape, DTYPES[store.dtype]) for store in graph.stores]
         self.launches: list[tuple[LoopNest, Plan]] = []
         schedule, saturates = Schedule(graph), graph.dialect.saturates
         self._workspace = [(prod(shape), DTYPES[dtype]) for shape, dtype in schedule.workspace]
@@ -232,17 +250,21 @@ class Program:
                 self.launches.append((nest.question, plan_for(nest.question)))
                 self._stages.append(_LoopStage(nest, self.launches[-1][1], saturates))
 
-    def run(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scalars: Sequence[float]) -> None:
-        """An output may share memory with an input, and may be strided where its store is not."""
+    def run(self, inputs: list[Tensor], outputs: list[Tensor], scalars: Sequence[float]) -> None:
+        """Fill outputs that were made for this call. Only where each tensor starts in its storage matters."""
+        buffers = inputs + outputs + [torch.empty(size, dtype=dtype, device="cpu") for size, dtype in self._workspace]
+        for stage in self._stages:
+            stage(buffers, scalars)
+
+    def run_into(self, inputs: list[Tensor], outputs: list[Tensor], scalars: Sequence[float]) -> None:
+        """Fill the caller's outputs. One may share memory with an input, or be strided where its store is not."""
         written = {output.untyped_storage().data_ptr() for output in outputs}
-        buffers = [_detached(tensor) if tensor.untyped_storage().data_ptr() in written else tensor for tensor in inputs]
+        sources = [_detached(tensor) if tensor.untyped_storage().data_ptr() in written else tensor for tensor in inputs]
         targets = [
             output.contiguous() if store.detail.strides is None else output
             for output, store in zip(outputs, self.graph.stores, strict=True)
         ]
-        buffers += targets + [torch.empty(size, dtype=dtype, device="cpu") for size, dtype in self._workspace]
-        for stage in self._stages:
-            stage(buffers, scalars)
+        self.run(sources, targets, scalars)
         for output, target in zip(outputs, targets, strict=True):
             if target is not output:
                 output.copy_(target)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from npu_emu.dvm import ir
@@ -83,20 +83,19 @@ def _named(loop: Loop, groups: list[list[int]]) -> list[Axis]:
     return axes
 
 
-def lifetimes(loop: Loop) -> Iterator[tuple[Value, list[Value]]]:
-    """Each value of the body, then each reduction, with the operands that nothing needs after it."""
-    steps = loop.body + [value for value, _ in loop.reductions]
-    last_use = {operand: value for value in steps for operand in value.operands}
-    for value in steps:
-        yield value, [operand for operand in dict.fromkeys(value.operands) if last_use[operand] is value]
+def lifetimes(steps: Mapping[Value, Sequence[Value]]) -> Iterator[tuple[Value, list[Value]]]:
+    """Given values in order with their operands: each value, with the operands that nothing needs after it."""
+    last_use = {operand: value for value, operands in steps.items() for operand in operands}
+    for value, operands in steps.items():
+        yield value, [operand for operand in dict.fromkeys(operands) if last_use[operand] is value]
 
 
 def _peak(loop: Loop) -> int:
     """A value is loaded at its first use and stored at once. A result may take the room of a dying operand."""
     live: set[Value] = set()
     peak = max((value.dtype.size for value, _ in loop.stores), default=0)
-    read = {operand for value, _ in lifetimes(loop) for operand in value.operands}
-    for value, dying in lifetimes(loop):
+    read = {operand for value in loop.steps for operand in value.operands}
+    for value, dying in lifetimes({value: value.operands for value in loop.steps}):
         if value.op in ir.NUMBERS:
             continue
         live |= {operand for operand in value.operands if operand.op not in ir.NUMBERS}

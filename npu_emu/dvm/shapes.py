@@ -76,6 +76,13 @@ def concat(shapes: Sequence[Shape], dim: int) -> Shape:
     return (*first[:dim], derived(sum(lengths), *lengths), *first[dim + 1 :])
 
 
+def gathered(shape: Shape, index: Shape, dim: int) -> Shape:
+    pairs = [pair for each, pair in enumerate(zip(shape, index, strict=False)) if each != dim]
+    if len(shape) != len(index) or any(UNKNOWN != whole < picked for whole, picked in pairs):
+        raise misuse(f"DVM gather_load: an index of shape {list(index)} does not fit shape {list(shape)}")
+    return index
+
+
 def product(op: str, a: Shape, b: Shape, trans_a: bool, trans_b: bool) -> tuple[int, int]:
     """The rows and columns of a matrix product."""
     if not (2 <= len(a) <= 4 and 2 <= len(b) <= 4):

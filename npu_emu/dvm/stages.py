@@ -13,7 +13,7 @@ from npu_emu.dvm import ir
 from npu_emu.dvm.graph import Graph
 from npu_emu.dvm.ir import DataType, Shape, Value, dense_strides, same_walk
 
-_WHOLE = (*ir.MATMULS, "concat")
+_WHOLE = (*ir.MATMULS, "concat", "gather", "take")
 
 
 class Place(NamedTuple):
@@ -27,7 +27,7 @@ class Place(NamedTuple):
 
 @dataclass
 class Whole:
-    """A matmul or a concatenation. No tiling plan applies to it."""
+    """A matmul, a concatenation or a gather. No tiling plan applies to it."""
 
     value: Value
     operands: list[Place]
@@ -45,6 +45,10 @@ class Loop:
     loads: dict[Value, Place] = field(default_factory=dict)
     body: list[Value] = field(default_factory=list)
     """What it computes before the stores and reductions, in order."""
+
+    @property
+    def steps(self) -> list[Value]:
+        return self.body + [value for value, _ in self.reductions]
 
 
 class Schedule:
