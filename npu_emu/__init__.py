@@ -8,6 +8,7 @@ import os
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from npu_emu._startup import activate, current_soc, use
+    from npu_emu.compiler.partitioner import NpuPartitioner
     from npu_emu.errors import BuildError, ConfigError, NotEmulatedError, PluginError, ProfileError
     from npu_emu.findings import Finding, record
 
@@ -16,6 +17,7 @@ __all__ = [
     "ConfigError",
     "Finding",
     "NotEmulatedError",
+    "NpuPartitioner",
     "PluginError",
     "ProfileError",
     "activate",
@@ -28,6 +30,8 @@ __all__ = [
 def __getattr__(name: str) -> object:
     from importlib import import_module
 
+    if name == "NpuPartitioner":
+        return import_module("npu_emu.compiler.partitioner").NpuPartitioner
     if name in __all__:
         home = "errors" if name.endswith("Error") else "findings" if name in ("Finding", "record") else "_startup"
         return getattr(import_module(f"npu_emu.{home}"), name)
