@@ -13,13 +13,26 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from npu_emu import config
 from npu_emu.errors import BuildError
 
-SOURCES = Path(__file__).parent / "src"
+
+class Target(NamedTuple):
+    """One shared library."""
+
+    title: str
+    sources: Path
+    units: int
+    """Parsing torch's headers is half of the work, so the sources are compiled in few, large units."""
+    flags: tuple[str, ...] = ()
+
+
+DEVICE = Target("the native layer", Path(__file__).parent / "src", 2)
+HCCL = Target("the hccl backend", Path(__file__).parent / "hccl", 1, ("-O0",))  # it only forwards calls
 
 _TORCH = Path(torch.__file__).parent
 _FLAGS = (
@@ -31,7 +44,6 @@ _FLAGS = (
     "-fvisibility=hidden",
     f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
 )
-_UNITS = 2  # Parsing torch's headers is half of the work, so the sources are compiled in few, large units.
 
 
 def _extra_flags() -> list[str]:
@@ -51,9 +63,10 @@ def compiler() -> list[str]:
     )
 
 
-def _fingerprint() -> str:
-    digest = hashlib.sha256(repr((torch.version.git_version, platform.machine(), _FLAGS, _extra_flags())).encode())
-    for source in sorted(SOURCES.iterdir()):
+def _fingerprint(target: Target) -> str:
+    flags = _FLAGS + target.flags
+    digest = hashlib.sha256(repr((torch.version.git_version, platform.machine(), flags, _extra_flags())).encode())
+    for source in sorted(target.sources.iterdir()):
         digest.update(source.read_bytes())
     return f"torch-{torch.__version__}-{digest.hexdigest()[:16]}"
 
@@ -89,17 +102,18 @@ def _run(command: list[str], source: str | None = None) -> None:
         )
 
 
-def _compile(command: list[str], scratch: Path) -> Path:
-    names = sorted(source.name for source in SOURCES.glob("*.cpp"))
-    objects = [str(scratch / f"{unit}.o") for unit in range(_UNITS)]
+def _compile(target: Target, command: list[str], scratch: Path) -> Path:
+    names = sorted(source.name for source in target.sources.glob("*.cpp"))
+    objects = [str(scratch / f"{unit}.o") for unit in range(target.units)]
 
     def compile_unit(unit: int) -> None:
-        includes = "".join(f'#include "{name}"\n' for name in names[unit::_UNITS])
-        paths = ["-iquote", str(SOURCES), "-isystem", str(_TORCH / "include")]
-        _run([*command, *_FLAGS, *_extra_flags(), *paths, "-x", "c++", "-c", "-", "-o", objects[unit]], includes)
+        includes = "".join(f'#include "{name}"\n' for name in names[unit :: target.units])
+        paths = ["-iquote", str(target.sources), "-isystem", str(_TORCH / "include")]
+        flags = *_FLAGS, *target.flags, *_extra_flags()
+        _run([*command, *flags, *paths, "-x", "c++", "-c", "-", "-o", objects[unit]], includes)
 
-    with ThreadPoolExecutor(_UNITS) as pool:
-        list(pool.map(compile_unit, range(_UNITS)))
+    with ThreadPoolExecutor(target.units) as pool:
+        list(pool.map(compile_unit, range(target.units)))
     library = scratch / "library.so"
     _run(
         [
@@ -126,9 +140,9 @@ def _writable(folder: Path) -> bool:
     return os.access(folder, os.W_OK) and _private(folder)
 
 
-def library_path() -> Path:
+def library_path(target: Target = DEVICE) -> Path:
     """The built library, compiled now if need be."""
-    fingerprint = _fingerprint()
+    fingerprint = _fingerprint(target)
     folders = config.cache_dir(), Path(tempfile.gettempdir(), f"npu-emu-{os.geteuid()}")
     for folder in folders:
         if library := _built(folder, fingerprint):
@@ -146,7 +160,7 @@ def library_path() -> Path:
             return library
         instead = "" if usable == folders[0] else f", since {folders[0]} is read-only or open to others"
         print(
-            f"npu-emu: building the native layer for torch {torch.__version__} in {usable}{instead}. "
+            f"npu-emu: building {target.title} for torch {torch.__version__} in {usable}{instead}. "
             "This happens once and takes under a minute.",
             file=sys.stderr,
             flush=True,
@@ -154,5 +168,5 @@ def library_path() -> Path:
         for abandoned in usable.glob(f"{fingerprint}.build*"):
             shutil.rmtree(abandoned, ignore_errors=True)
         with tempfile.TemporaryDirectory(prefix=f"{fingerprint}.build", dir=usable) as scratch:
-            library = _compile(command, Path(scratch))
+            library = _compile(target, command, Path(scratch))
             return library.replace(usable / f"{fingerprint}-{_checksum(library)}.so")

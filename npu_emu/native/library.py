@@ -36,14 +36,19 @@ def permanent_library(namespace: str, kind: str) -> Any:
 
 
 @cache
-def _control() -> Callable[..., Any]:
-    path = build.library_path()
+def load(target: build.Target) -> ctypes.CDLL:
+    path = build.library_path(target)
     try:
-        native = ctypes.CDLL(str(path))
+        return ctypes.CDLL(str(path))
     except OSError as error:
         raise BuildError(
             f"npu-emu could not load its native layer: {error}. Delete {path} to build it again."
         ) from None
+
+
+@cache
+def _control() -> Callable[..., Any]:
+    native = load(build.DEVICE)
     doors = permanent_library("npu_emu", "FRAGMENT")
     doors.define("control(str name, Any[] arguments) -> Any")
     doors.define("callback(str name, Any arguments) -> Any")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib import import_module
 from types import ModuleType
 
 import torch
@@ -28,6 +29,8 @@ def install(device_module: ModuleType) -> None:
     aten = library.permanent_library("aten", "IMPL")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         aten.impl("_has_compatible_shallow_copy_type", key, _can_swap_data)
+    if torch.distributed.is_available():
+        import_module("npu_emu.distributed.patches").install()
     for part in (amp, formats, numerics, patches, races):
         part.install()
     sessions.on_start += [signals.configure, allocator.configure]

@@ -96,6 +96,16 @@ def _replace_cuda() -> None:
     vars(torch._utils)["_get_available_device_type"] = lambda: "npu" if devices.is_available() else None
 
 
+def _replace_nccl() -> None:
+    from npu_emu.distributed import backend, functions
+
+    distributed = torch.distributed
+    vars(distributed)["is_nccl_available"] = functions.is_hccl_available
+    for module in (distributed, distributed.distributed_c10d):
+        vars(module)["ProcessGroupNCCL"] = backend.ProcessGroupHCCL
+    distributed.Backend.default_device_backend_map.pop("cuda", None)
+
+
 def _profile(**keywords: Any) -> tracing.profile:
     if not isinstance(keywords.get("experimental_config"), options.ExperimentalConfig | None):
         options.log(
@@ -142,6 +152,8 @@ def install() -> None:
             torch.cuda.is_available = pretended
 
     _replace_cuda()
+    if torch.distributed.is_available():
+        _replace_nccl()
     _patch_each(lists.TAKING_DEVICES, _on_npu)
     _patch_each(lists.TAKING_BACKENDS, _over_hccl)
     _patch_each(lists.NOT_FOOLED, without_cuda)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from npu_emu import findings
 from npu_emu.testing._upstream.skips import Test, has_devices
 
 
@@ -18,8 +17,6 @@ def init_pg(backend: str = "hccl", world_size: int = 1, rank: int = 0, file_name
     if backend == "hccl":
         if not has_devices(world_size):
             raise RuntimeError(f"Need at least {world_size} ASCEND devices")
-        if backend not in dist.Backend.backend_list:
-            raise findings.gap("torch.distributed.init_process_group", "The 'hccl' backend is not emulated.")
         torch.get_device_module("npu").set_device(rank)
     dist.init_process_group(backend, f"file://{file_name}", world_size=world_size, rank=rank)
 

@@ -1,4 +1,9 @@
 from npu_emu.runtime import exports as _exports
 
-ProcessGroupHCCL = _exports.not_emulated(f"{__name__}.ProcessGroupHCCL")
-ProcessGroupHCCL.Options = _exports.not_emulated(f"{__name__}.ProcessGroupHCCL.Options")
+__getattr__, __dir__ = _exports.on_demand(
+    __name__,
+    {
+        "ProcessGroupHCCL": "npu_emu.distributed.backend:ProcessGroupHCCL",
+        **_exports.gaps(__name__, "ParallelStore ProcessGroupLCCL"),
+    },
+)

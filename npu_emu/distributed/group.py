@@ -1,0 +1,321 @@
+"""One rank's end of a group: its streams, and the calls that are under way on them.
+
+As on the chip, launching a call does not wait for other ranks. Its inputs are copied then, a thread moves them, and
+the outputs are written when the program waits, so a missing wait gives the old values on every run.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import socket
+import threading
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from concurrent import futures
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cache, partial
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from npu_emu import findings
+from npu_emu.distributed import calls, protocol, routes
+from npu_emu.distributed.calls import Request
+from npu_emu.distributed.wire import PeerLostError, Wire, Worker
+from npu_emu.native import library
+from npu_emu.runtime import signals, streams
+
+_DEVICE = torch._C.DispatchKeySet(torch._C.DispatchKey.PrivateUse1)
+_numbers = itertools.count()
+_launching = threading.local()
+_lock = threading.RLock()
+
+groups: dict[int, Group] = {}
+"""The open groups, by number."""
+
+_awaited: dict[int, Job] = {}
+"""By ticket, the jobs that are still to be delivered or that have failed."""
+
+
+class Receipt(NamedTuple):
+    """What `work_of` in backend.cpp takes."""
+
+    ticket: int
+    device: int
+    stream: int
+    drains_device: bool
+
+
+@dataclass(eq=False)
+class Job:
+    group: Group
+    request: Request
+    description: str
+    outputs: Sequence[Tensor]
+    future: futures.Future[protocol.Outcome]
+    lane: Lane | None = None
+    ticket: int = field(default_factory=lambda: next(_numbers))
+    error: Exception | None = None
+
+
+@dataclass(eq=False)
+class Lane:
+    """One of the group's streams, and its jobs in the order in which the chip would run them."""
+
+    stream: torch.Stream
+    jobs: deque[Job] = field(default_factory=deque)
+
+    def until(self, job: Job) -> list[Job]:
+        with _lock:
+            return list(itertools.islice(self.jobs, self.jobs.index(job) + 1)) if job in self.jobs else []
+
+
+@contextmanager
+def _unseen() -> Iterator[None]:
+    """Our own work on CPU tensors is no business of the program's modes or of autograd."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode():
+        yield
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    return first.data_ptr() < second.data_ptr() + second.nbytes and second.data_ptr() < first.data_ptr() + first.nbytes
+
+
+def _is_ready(job: Job) -> bool:
+    """A send has its own copy of the data, so it holds nothing up."""
+    return job.future.done() or job.request.method == "send"
+
+
+def _deliver(job: Job) -> None:
+    """Wait for the other ranks, and then write the outputs or raise."""
+    sending = job.request.method == "send"
+    if not sending:
+        job.future.exception()
+    with _lock:
+        if job.lane:
+            if job not in job.lane.jobs:
+                return
+            job.lane.jobs.remove(job)
+        job.outputs = ()
+        if not sending and (failure := job.future.exception()):
+            job.error = job.group.explain(job, failure)
+            raise job.error
+        _awaited.pop(job.ticket, None)
+        if not sending:
+            outcome = job.future.result()
+            with _unseen():
+                for target, elements in outcome.writes:
+                    if target.untyped_storage().nbytes():  # or the program has freed it meanwhile
+                        target.copy_(elements.view(target.shape))
+            job.group.remark(job.request, outcome)
+
+
+def finish(ticket: int) -> None:
+    """Deliver a job and all before it on its stream."""
+    if (job := _awaited.get(ticket)) and job.lane:
+        for each in job.lane.until(job):
+            _deliver(each)
+        if job.error:
+            raise job.error
+
+
+def poll(ticket: int) -> bool:
+    job = _awaited.get(ticket)
+    if job and job.lane and not all(map(_is_ready, job.lane.until(job))):
+        return False
+    finish(ticket)
+    return True
+
+
+def _on_host_wait(event: signals.RuntimeEvent) -> None:
+    for job in list(_awaited.values()):
+        stream = job.lane.stream if job.lane else None
+        waited_for = stream and (event.kind == "synchronize_device" or stream.stream_id == event.stream)
+        if stream and waited_for and stream.device_index == event.device and not job.error:
+            finish(job.ticket)
+
+
+def _kernel(outputs: list[Tensor], inputs: list[Tensor], group: int, request: str) -> None:
+    lane: Lane | None = vars(_launching).pop("lane", None)
+    if group not in groups:
+        raise RuntimeError("This graph holds a collective of a process group that has been destroyed.")
+    _launching.job = groups[group].start(Request.loads(request), outputs, inputs, lane)
+    if lane is None:  # a graph is being replayed, and its next step needs the values
+        _deliver(vars(_launching).pop("job"))
+
+
+@cache
+def _operator(title: str) -> torch._C._DispatchOperatorHandle:
+    """A launch passes through the native layer as an operator, so that race detection and graph capture see it."""
+    operators = library.permanent_library("hccl", "FRAGMENT")
+    operators.define(f"{title}(Tensor(a!)[] outputs, Tensor[] inputs, int group, str request) -> ()")
+    operators.impl(title, "CompositeExplicitAutograd", _kernel)
+    library.call("claim", f"hccl::{title}", "", "PrivateUse1", "CPU", "host")
+    return torch._C._dispatch_find_schema_or_throw(f"hccl::{title}", "")
+
+
+class Group:
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta, members: Sequence[int]) -> None:
+        self.rank, self.size, self.members = rank, size, list(members) or list(range(size))
+        self.number, self.calls = next(_numbers), 0
+        self.device: int | None = None
+        """Where the last collective ran."""
+        self._wire = Wire(store, rank, size, timeout)
+        self._workers: defaultdict[object, Worker] = defaultdict(Worker)
+        self._lanes: dict[tuple[int, int | None], Lane] = {}
+        self._sends: deque[Job] = deque()
+        self._batch: list[Receipt] | None = None
+        self._shares_device = False
+        groups[self.number] = self
+        signals.watch(_on_host_wait, ["synchronize_device", "synchronize_stream"])
+
+    def lane(self, device: int, peer: int | None = None) -> Lane:
+        """Collectives and batches share a stream. Each peer of plain sends and receives has another."""
+        with _lock:
+            if (device, peer) not in self._lanes:
+                self._lanes[device, peer] = Lane(streams.Stream(device))
+            return self._lanes[device, peer]
+
+    def launch(self, request: Request, outputs: list[Tensor], inputs: list[Tensor]) -> Receipt:
+        self._collect()
+        if request.method in ("broadcast", "reduce"):  # these write on one side only
+            writes = (self.rank == request.peer) == (request.method == "reduce")
+            outputs = outputs if writes else []
+        tensors = outputs + inputs
+        device = tensors[0].device.index if tensors else self.device
+        device = library.call("current_device") if device is None else device
+        paired = request.method in ("send", "recv")
+        lane = self.lane(device, request.peer if paired and self._batch is None else None)
+        if not paired:
+            self.device = device
+        lane.stream.wait_stream(streams.current_stream(device))
+        with streams.StreamContext(lane.stream):
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                for tensor in tensors:
+                    tensor.record_stream(lane.stream)
+            operator, _launching.lane = _operator(calls.METHODS[request.method].title), lane
+            try:
+                operator.redispatch_boxed(_DEVICE, outputs, inputs, self.number, request.dumps())
+            finally:
+                vars(_launching).pop("lane", None)
+        self.calls += 1
+        job = vars(_launching).pop("job")
+        receipt = Receipt(job.ticket, device, lane.stream.stream_id, request.method == "barrier")
+        if self._batch is not None:
+            self._batch.append(receipt)
+        return receipt
+
+    def start(self, request: Request, outputs: list[Tensor], inputs: list[Tensor], lane: Lane | None) -> Job:
+        """Copy the inputs and hand them to a thread. The tensors are CPU tensors over the device's bytes."""
+        with _unseen():
+            batched = {receipt.ticket for receipt in self._batch or ()}
+            for earlier in list(lane.jobs) if lane else ():
+                if earlier.ticket not in batched and any(_overlap(a, b) for a in earlier.outputs for b in inputs):
+                    finish(earlier.ticket)
+            description, wire = calls.describe(request, outputs, inputs), self._wire
+            worker: object = request.method, request.peer
+            if request.method == "send":
+                elements = routes.snapshot(routes.in_memory_order(inputs[0]))
+                task = partial(protocol.send, wire, request, elements, description)
+            elif request.method == "recv":
+                task = partial(protocol.receive, wire, request, routes.in_memory_order(outputs[0]), description)
+            else:
+                exchanges, worker = routes.exchanges(request, outputs, inputs, self.rank, self.size), "collectives"
+                task = partial(protocol.collective, wire, request, exchanges, description, self._seat())
+        with _lock:
+            job = Job(self, request, description, outputs, self._workers[worker].submit(task), lane)
+            if lane:
+                lane.jobs.append(job)
+                _awaited[job.ticket] = job
+            if request.method == "send":
+                self._sends.append(job)
+        return job
+
+    def _seat(self) -> str:
+        machine = [os.environ.get(name) for name in ("GROUP_RANK", "ASCEND_RT_VISIBLE_DEVICES")]
+        return f"{socket.gethostname()} {machine} {self.device}"
+
+    def _collect(self) -> None:
+        """Let go of what has finished though nobody has waited for it, and raise if a send has failed."""
+        with _lock:
+            for lane in self._lanes.values():
+                while lane.jobs and (first := lane.jobs[0]).future.done() and not first.future.exception():
+                    _deliver(first)
+            while self._sends and self._sends[0].future.done():
+                if failure := (job := self._sends.popleft()).future.exception():
+                    raise self.explain(job, failure)
+
+    def explain(self, job: Job, failure: BaseException) -> Exception:
+        """The error for a failed job. On the chip a mismatch hangs or corrupts data, so the words are our own."""
+        if isinstance(failure, protocol.MismatchError):
+            sides = ", but ".join(f"rank {self.members[rank]} called {call}" for rank, call in failure.sides)
+            problem = "The ranks disagree" if len(failure.sides) > 1 else "The input does not fit the output"
+            message = f"hccl: {problem}: {sides}."
+            advice = "Every rank of a group must make the same calls in the same order, with matching dtypes and sizes."
+        elif isinstance(failure, PeerLostError):
+            me, lost = self.members[self.rank], self.members[failure.rank]
+            message = f"hccl: rank {me} called {job.description}, but rank {lost} {failure}."
+            advice = f"Look at what rank {lost} did last."
+        else:
+            return failure if isinstance(failure, Exception) else RuntimeError(failure)
+        findings.report("error", job.request.op, message, source="npu-emu", advice=advice, place=job.request.place)
+        return dist.DistBackendError(message)
+
+    def remark(self, request: Request, outcome: protocol.Outcome) -> None:
+        report = partial(findings.report, op=request.op, source=calls.SOURCE, place=request.place)
+        if outcome.sent_tag not in (None, request.tag):
+            message = "A message went to a receive with another tag: HCCL ignores tags and matches in order."
+            report("numerics", message=message, advice="Receive messages in the order in which they are sent.")
+        if outcome.twin is not None and not self._shares_device and findings.listening():
+            self._shares_device = True
+            first, second = sorted(self.members[rank] for rank in (self.rank, outcome.twin))
+            message = f"Ranks {first} and {second} both use npu:{self.device}. HCCL expects a device for each rank."
+            advice = "Call `torch.npu.set_device(local_rank)` before the first collective."
+            report("unverified", message=message, confidence="inferred", advice=advice)
+
+    def start_batch(self) -> None:
+        self._batch = []
+
+    def end_batch(self) -> Receipt | None:
+        """The last job stands for the batch, since it is delivered after the others."""
+        batch, self._batch = self._batch, None
+        if not batch:
+            return None
+        undelivered = [receipt for receipt in batch if receipt.ticket in _awaited]
+        return (undelivered or batch)[-1]
+
+    def count_calls(self) -> int:
+        return self.calls
+
+    def set_timeout(self, seconds: float) -> None:
+        self._wire.timeout = timedelta(seconds=seconds)
+
+    def close(self) -> None:
+        """Finish what other ranks may be waiting for, and leave. A receive that nobody waited for is dropped."""
+        with _lock:
+            owed = [job for lane in self._lanes.values() for job in lane.jobs if job.request.method != "recv"]
+            owed = list(dict.fromkeys([*owed, *self._sends]))
+        try:
+            futures.wait([job.future for job in owed])
+            for job in owed:
+                if failure := job.future.exception():
+                    raise self.explain(job, failure)
+            self._collect()
+        finally:
+            self.abort()
+
+    def abort(self) -> None:
+        if groups.pop(self.number, None) is None:
+            return
+        with _unseen():
+            self._wire.hang_up()
+        for worker in self._workers.values():
+            worker.stop()
+        del self._wire
+        if not groups:
+            signals.watch(_on_host_wait, [])
