@@ -1,0 +1,183 @@
+"""Attention and its derivative, a tile of rows at a time, so that memory grows with the sequence and not its square.
+
+A query that sees no key gives zeros, as on the chip when it is told to correct invalid rows.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from npu_emu.ops.fused.attention.dropout import Dropout
+from npu_emu.ops.fused.attention.masks import Window
+
+_TILE_SCORES, _TILE_ROWS = 1 << 21, 128
+
+
+class Tile(NamedTuple):
+    batches: slice
+    rows: slice
+    columns: slice
+
+    def of(self, table: Tensor) -> Tensor:
+        """Its part of a table that broadcasts to the scores."""
+        batches = self.batches if table.shape[0] > 1 else slice(None)
+        return table[batches, :, self.rows if table.shape[2] > 1 else slice(None), self.columns]
+
+    def positions(self) -> tuple[Tensor, Tensor]:
+        rows, columns = (torch.arange(span.start, span.stop) for span in (self.rows, self.columns))
+        return rows[:, None], columns
+
+
+class Softmax(NamedTuple):
+    """The result, each row's largest score, and each row's sum of exponentials relative to that score."""
+
+    output: Tensor
+    maximum: Tensor
+    total: Tensor
+
+
+class Gradients(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    sink: Tensor | None
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+@dataclass
+class Attention:
+    """Sequences of one length. Every tensor has the axes B, N, S and D; keys may have fewer heads than queries."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    scale: float
+    window: Window
+    hidden: Tensor | None = None
+    """Nonzero where a query must not see a key."""
+    bias: Tensor | None = None
+    by_distance: Tensor | None = None
+    """A bias whose last axis is the distance between a key and its query, moved along by `distance_shift`."""
+    distance_shift: int = 0
+    bias_scale: float = 1.0
+    sink: Tensor | None = None
+    """One score for each head, which takes its share of the softmax and has no value."""
+    dropout: Dropout | None = None
+
+    def __post_init__(self) -> None:
+        self.dtype = wide(self.query.dtype)
+        self.query, self.key, self.value = (each.to(self.dtype) for each in (self.query, self.key, self.value))
+
+    def _tiles(self) -> Iterator[Tile]:
+        (batches, heads, rows, _), columns = self.query.shape, self.key.shape[2]
+        rows_that_fit = max(1, _TILE_SCORES // max(1, heads * columns))
+        height = max(1, min(rows, rows_that_fit, _TILE_ROWS))
+        depth = rows_that_fit // height
+        for batch in range(0, batches, depth):
+            for row in range(0, rows, height):
+                span = slice(row, min(row + height, rows))
+                if (seen := self.window.reach(span, columns)).start < seen.stop:
+                    yield Tile(slice(batch, min(batch + depth, batches)), span, seen)
+
+    def _grouped(self, x: Tensor) -> Tensor:
+        """The rows of all the heads that share a key head, one after another."""
+        return x.reshape(x.shape[0], self.key.shape[1], -1, x.shape[3])
+
+    def _product(self, rows: Tensor, shared: Tensor) -> Tensor:
+        return (self._grouped(rows) @ shared).view(*rows.shape[:3], -1)
+
+    def _scores(self, tile: Tile) -> Tensor:
+        query = self.query[tile.batches, :, tile.rows]
+        scores = self._product(query, self.key[tile.batches, :, tile.columns].mT).mul_(self.scale)
+        if self.bias is not None:
+            scores.add_(tile.of(self.bias), alpha=self.bias_scale)
+        if self.by_distance is not None:
+            rows, columns = tile.positions()
+            table = self.by_distance[tile.batches] if len(self.by_distance) > 1 else self.by_distance
+            scores.add_(table[..., (rows + self.distance_shift - columns).abs()], alpha=self.bias_scale)
+        if self.window.cuts(tile.rows, tile.columns):
+            scores.masked_fill_(self.window.hides(*tile.positions()), -math.inf)
+        if self.hidden is not None:
+            scores.masked_fill_(tile.of(self.hidden).bool(), -math.inf)
+        return scores
+
+    def _kept(self, tile: Tile) -> Tensor | None:
+        """The factor by which dropout multiplies each probability."""
+        if self.dropout is None:
+            return None
+        (_, heads, height, _), width = self.query.shape, self.key.shape[2]
+        planes = torch.arange(tile.batches.start * heads, tile.batches.stop * heads).view(-1, heads, 1, 1)
+        rows, columns = tile.positions()
+        return self.dropout.factors((planes * height + rows) * width + columns, self.dtype)
+
+    def forward(self) -> Softmax:
+        shape = self.query.shape[:3]
+        output, total = self.query.new_zeros(*shape, self.value.shape[3]), self.query.new_zeros(*shape, 1)
+        maximum = torch.full_like(total, torch.finfo(torch.float32).min)
+        if self.sink is not None:
+            maximum.copy_(self.sink.view(-1, 1, 1))
+        for tile in self._tiles():
+            rows, scores = (tile.batches, slice(None), tile.rows), self._scores(tile)
+            maximum[rows] = torch.maximum(maximum[rows], scores.amax(-1, keepdim=True))
+            total[rows] = scores.sub_(maximum[rows]).exp_().sum(-1, keepdim=True)
+            if (kept := self._kept(tile)) is not None:
+                scores *= kept
+            output[rows] = self._product(scores, self.value[tile.batches, :, tile.columns])
+        if self.sink is not None:
+            total += (self.sink.view(-1, 1, 1) - maximum).exp()
+        return Softmax(output.mul_(_reciprocal(total)), maximum, total)
+
+    def infer(self) -> tuple[Tensor, Tensor]:
+        """The result and each row's log-sum-exp, which is infinite for a row that sees nothing."""
+        (_, _, rows, size), columns = self.query.shape, self.key.shape[2]
+        causal = self.window.cuts(slice(0, rows), slice(0, columns))
+        extras = self.hidden, self.bias, self.by_distance, self.sink, self.dropout
+        plain = all(each is None for each in extras) and size == self.value.shape[3] and self.scale > 0
+        if plain and rows > 1 and columns and (not causal or self.window.is_top_left_causal(rows)):
+            tensors = (each.contiguous() for each in (self.query, self.key, self.value))
+            flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+            output, lse = flash(*tensors, is_causal=causal, scale=self.scale)
+            return output, lse[..., None]
+        output, maximum, total = self.forward()
+        return output, torch.where(total == 0, math.inf, maximum + total.log())
+
+    def backward(self, incoming: Tensor, softmax: Softmax, bias_gradient: Tensor | None = None) -> Gradients:
+        """Probabilities come from the given statistics, so those of a longer sequence give this part's share.
+
+        The gradient of `bias` is added to `bias_gradient`.
+        """
+        incoming = incoming.to(self.dtype)
+        expected = (incoming * softmax.output).sum(-1, keepdim=True)
+        share = _reciprocal(softmax.total)
+        query, key, value = (each.new_zeros(each.shape) for each in (self.query, self.key, self.value))
+        for tile in self._tiles():
+            rows, columns = (tile.batches, slice(None), tile.rows), (tile.batches, slice(None), tile.columns)
+            weights = self._scores(tile).sub_(softmax.maximum[rows]).exp_().mul_(share[rows])
+            change = self._product(incoming[rows], self.value[columns].mT)
+            applied = weights
+            if (kept := self._kept(tile)) is not None:
+                applied, change = weights * kept, change.mul_(kept)
+            value[columns] += self._grouped(applied).mT @ self._grouped(incoming[rows])
+            change.sub_(expected[rows]).mul_(weights)
+            query[rows] = self._product(change, self.key[columns])
+            key[columns] += self._grouped(change).mT @ self._grouped(self.query[rows])
+            if bias_gradient is not None:
+                part = tile.of(bias_gradient)
+                part.add_(change.sum_to_size(part.shape), alpha=self.bias_scale)
+        sink = None
+        if self.sink is not None:
+            sink = -((self.sink.view(-1, 1, 1) - softmax.maximum).exp() * share * expected).sum((0, 2, 3))
+        return Gradients(query.mul_(self.scale), key.mul_(self.scale), value, sink)
+
+
+def _reciprocal(total: Tensor) -> Tensor:
+    return torch.where(total == 0, 0, total.reciprocal())

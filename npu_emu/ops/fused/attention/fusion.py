@@ -1,0 +1,77 @@
+"""The three versions of `npu_fusion_attention` and of its gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from npu_emu.core import operators
+from npu_emu.ops.fused import facts
+from npu_emu.ops.fused.attention import dropout
+from npu_emu.ops.fused.attention.calls import kernel_of
+from npu_emu.ops.fused.attention.training import Training
+from npu_emu.ops.fused.registry import fused
+from npu_emu.ops.signature import Signature
+
+_SPELLINGS = {"pre_tockens": "pre_tokens", "next_tockens": "next_tokens", "scale_value": "scale"}
+_SOURCES = "query", "key", "value", "pse", "sink"
+_SOURCES_WITH_ROPE = "query", "key", "value", "pse", "query_rope", "key_rope", "sink"
+_RESULTS = "attention_in", "softmax_max", "softmax_sum", "softmax_in", "seed", "offset", "numels"
+
+
+def _forward(call: Training) -> tuple[Any, ...]:
+    """Dropout's bits are not the chip's, and a query that sees no key gives zeros."""
+    if call.draws and facts.fact(call.op, "dropout_seed") != "given":
+        call.seed, call.offset = dropout.next_seed_and_offset()
+    return *call.forward(), call.seed, call.offset, call.score_count()
+
+
+def _fake_forward(call: Training) -> tuple[Any, ...]:
+    if call.draws:  # constants would be compiled into the backward pass
+        call.seed, call.offset = (torch.library.get_ctx().new_dynamic_size() for _ in range(2))  # type: ignore[assignment]
+    return *call.blank_results(), call.seed, call.offset, call.score_count()
+
+
+def _forward_v3(call: Training) -> tuple[Any, ...]:
+    """As `npu_fusion_attention`. The seed and the offset stay on the npu, where the chip has them only in a graph."""
+    *tensors, seed, offset, _ = _forward(call)
+    return *tensors, torch.tensor([seed]), torch.tensor([offset])
+
+
+def _fake_forward_v3(call: Training) -> tuple[Any, ...]:
+    return *call.blank_results(), *(call.query.new_empty(1, dtype=torch.int64) for _ in range(2))
+
+
+def _derivative(
+    op: str, sources: Sequence[str], incoming: Sequence[Any], named: Mapping[str, Any], results: Sequence[Any]
+) -> Mapping[str, Any]:
+    """Calls the gradient operator. As upstream, it redraws the mask from the seed even if forward was given one."""
+    signature = Signature.of(f"npu::{op}")
+    known = {**named, **dict(zip(_RESULTS, results, strict=False)), "dy": incoming[0], "scale_value": named["scale"]}
+    arguments = {name: known[name] for name in signature.defaults}
+    found = signature.call(operators.overload(f"npu::{op}"), arguments)
+    return {name: each for name, each in zip(sources, found, strict=True) if named[name] is not None}
+
+
+def _declare(version: str, sources: Sequence[str], forward: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    op, gradient = f"npu_fusion_attention{version}", f"npu_fusion_attention_grad{version}"
+
+    def backward(call: Training) -> tuple[Any, ...]:
+        """`pse` gets its true gradient, or zeros for a short form of ALiBi; CANN documents none."""
+        return tuple(map(call.backward().get, sources))
+
+    def fake_backward(call: Training) -> tuple[Any, ...]:
+        return tuple(map(call.blank_gradients().get, sources))
+
+    kernel = partial(kernel_of, Training, _SPELLINGS)
+    derivative = partial(_derivative, gradient, sources)
+    fused(op, gradients=sources, backward=derivative, fake=kernel(op, fake))(kernel(op, forward))
+    fused(gradient, fake=kernel(gradient, fake_backward))(kernel(gradient, backward))
+
+
+_declare("", _SOURCES, _forward, _fake_forward)
+_declare("_v2", _SOURCES_WITH_ROPE, _forward, _fake_forward)
+_declare("_v3", _SOURCES, _forward_v3, _fake_forward_v3)

@@ -1,0 +1,85 @@
+"""Which keys a query sees under each `sparse_mode`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from npu_emu import findings
+
+_UNLIMITED = 1 << 40
+_CORNER = 64
+
+
+class Sparse(IntEnum):
+    DEFAULT = 0
+    ALL = 1
+    TOP_LEFT = 2
+    BOTTOM_RIGHT = 3
+    BAND = 4
+    PREFIX = 5
+    COMPRESSED_PREFIX = 6
+    BOTTOM_RIGHT_THEN_BAND = 7
+    BAND_THEN_TOP_LEFT = 8
+    TREE = 9
+
+
+EXPLICIT = (Sparse.DEFAULT, Sparse.ALL, Sparse.PREFIX, Sparse.TREE)
+"""The modes whose mask has an entry for each score. The others take one fixed triangle, and work out the rest."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """Query `i` sees the keys from `i - before` to `i + after`, and the first `prefix` of them."""
+
+    before: int = _UNLIMITED
+    after: int = _UNLIMITED
+    prefix: int = 0
+
+    def reach(self, rows: slice, columns: int) -> slice:
+        """The keys that any of these rows sees."""
+        start = 0 if self.prefix else max(0, rows.start - self.before)
+        return slice(start, min(columns, max(self.prefix, rows.stop + self.after)))
+
+    def cuts(self, rows: slice, columns: slice) -> bool:
+        return rows.stop - 1 - columns.start > self.before or columns.stop - 1 - rows.start > self.after
+
+    def hides(self, rows: Tensor, columns: Tensor) -> Tensor:
+        return ((columns < rows - self.before) | (columns > rows + self.after)) & (columns >= self.prefix)
+
+    def is_top_left_causal(self, rows: int) -> bool:
+        return self.before >= rows and self.after == 0 and not self.prefix
+
+
+def window(mode: int, rows: int, columns: int, before: int, after: int, prefix: int = 0) -> Window:
+    """That of one sequence. Modes from 3 up count from the bottom right corner of its scores."""
+    extra = columns - rows
+    match mode:
+        case Sparse.DEFAULT:
+            return Window(min(before, _UNLIMITED), min(after, _UNLIMITED))
+        case Sparse.TOP_LEFT:
+            return Window(after=0)
+        case Sparse.BOTTOM_RIGHT | Sparse.COMPRESSED_PREFIX:
+            return Window(after=extra, prefix=prefix)
+        case Sparse.BAND:
+            return Window(min(before, _UNLIMITED) - extra, min(after, _UNLIMITED) + extra)
+    return Window()
+
+
+def note_unless_triangle(op: str, mask: Tensor | None, mode: int) -> None:
+    """The chip reads pieces of a compressed mask without checking them, so a wrong one gives wrong values there."""
+    if mask is None or mode in EXPLICIT or mask.dim() < 2 or not mask.numel():
+        return
+    corner = mask[..., :_CORNER, :_CORNER].bool()
+    if not torch.equal(corner, torch.ones_like(corner).triu(1)):
+        findings.report(
+            "numerics",
+            f"npu::{op}",
+            f"With sparse_mode={mode}, atten_mask must be true exactly above its diagonal, and this one is not. "
+            "The chip computes wrong values without an error; the values here are those of the right mask.",
+            source=f"Ascend/op-plugin: the page of {op}",
+            advice="Pass `torch.ones(2048, 2048, dtype=torch.bool).triu(1)`: true means hidden.",
+        )

@@ -1,0 +1,85 @@
+"""The inference operators: `npu_fused_infer_attention_score`, its helpers, and the two that it replaces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from npu_emu.ops.fused.attention.calls import kernel_of
+from npu_emu.ops.fused.attention.inference import Inference
+from npu_emu.ops.fused.registry import fused
+
+_V2_SPELLINGS = {
+    "num_query_heads": "num_heads",
+    "softmax_scale": "scale",
+    "actual_seq_qlen": "actual_seq_lengths",
+    "actual_seq_kvlen": "actual_seq_lengths_kv",
+    "dequant_scale_key": "key_antiquant_scale",
+    "dequant_offset_key": "key_antiquant_offset",
+    "key_quant_mode": "key_antiquant_mode",
+    "dequant_scale_value": "value_antiquant_scale",
+    "dequant_offset_value": "value_antiquant_offset",
+    "value_quant_mode": "value_antiquant_mode",
+    "quant_scale_out": "quant_scale2",
+    "quant_offset_out": "quant_offset2",
+    "return_softmax_lse": "softmax_lse_flag",
+}
+_PRECISE = 10  # added to the prompt operator's sparse_mode, it asks for high precision
+
+
+def _score(call: Inference) -> tuple[Tensor, Tensor]:
+    """A query that sees no key gives zeros. Quantised queries are not emulated."""
+    return call.compute()
+
+
+def _targets(call: Inference) -> tuple[Any, ...]:
+    return tuple(call.out) or (call.attention_out, call.softmax_lse)
+
+
+def _score_into(call: Inference) -> tuple[Tensor, ...]:
+    """Writes into the given tensors, and needs no workspace."""
+    (output, lse), (output_target, lse_target) = call.compute(), _targets(call)
+    output_target.copy_(output.view(output_target.shape))
+    if call.softmax_lse_flag:
+        lse_target.copy_(lse.view(lse_target.shape))
+    return output_target, lse_target
+
+
+def _workspace(call: Inference) -> Tensor:
+    """An empty tensor: the emulator needs no workspace, and CANN's sizes are not emulated."""
+    return call.query.new_empty(0)
+
+
+def _prompt(call: Inference) -> Tensor:
+    """A query that sees no key gives zeros. Quantised queries are not emulated."""
+    call.sparse_mode %= _PRECISE
+    return call.compute()[0]
+
+
+def _increment(call: Inference) -> Tensor:
+    """Quantised queries are not emulated."""
+    return call.compute()[0]
+
+
+def _blank_output(call: Inference) -> Tensor:
+    return call.blank_results()[0]
+
+
+def _declare(op: str, spellings: Mapping[str, str], compute: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    fused(op, fake=kernel_of(Inference, spellings, op, fake))(kernel_of(Inference, spellings, op, compute))
+
+
+for _op, _spellings in ("npu_fused_infer_attention_score", {}), ("npu_fused_infer_attention_score_v2", _V2_SPELLINGS):
+    _declare(_op, _spellings, _score, Inference.blank_results)
+    _declare(f"{_op}.out", _spellings, _score_into, _targets)
+    _declare(f"_{_op}_get_max_workspace", _spellings, _workspace, _workspace)
+    _declare(f"_{_op}_infer_output", _spellings, Inference.blank_results, Inference.blank_results)
+_declare("npu_prompt_flash_attention", {"scale_value": "scale"}, _prompt, _blank_output)
+_declare(
+    "npu_incre_flash_attention",
+    {"scale_value": "scale", "actual_seq_lengths": "actual_seq_lengths_kv"},
+    _increment,
+    _blank_output,
+)

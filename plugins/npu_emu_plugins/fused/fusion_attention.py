@@ -1,0 +1,271 @@
+"""`npu_fusion_attention`, its later versions and their gradients."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from npu_emu.api import ErrorCode
+from npu_emu_plugins.dtypes.tables import cann_name
+
+from ._attention import COMPRESSED, Sizes, differences, planned, sizes
+from ._contract import Contract, constraints
+
+_SOURCE = (
+    "Ascend/op-plugin: op_plugin/ops/opapi/FlashAttentionKernelNpuOpApi.cpp and the page of npu_fusion_attention; "
+    "hicann/ops-transformer: attention/flash_attention_score/op_host"
+)
+_LAYOUTS = "BSH", "SBH", "BNSD", "BSND", "TND"
+_VERSIONS = "", "_v2", "_v3"
+_ON_HOST = {"actual_seq_qlen", "actual_seq_kvlen", "seed", "offset"}
+_ALIBI_ROWS, _COMPRESSED_PREFIX = 1024, (3072, 2048)
+
+
+def _optional(c: Contract, name: str) -> Any:
+    return c.call.arguments.get(name)
+
+
+def _ends(c: Contract, name: str) -> list[int]:
+    return c[name].tolist() if isinstance(c[name], torch.Tensor) else list(c[name] or ())
+
+
+def _host_checks(c: Contract, *tensors: str) -> None:
+    heads, layout, mode, keep = c["head_num"], c["input_layout"], c["sparse_mode"], c["keep_prob"]
+    c.check(heads > 0, f"head_num must > 0, but got {heads}")
+    for name in tensors:
+        rank = c[name].dim()
+        c.check(
+            rank in (3, 4), f"The shapes of the input {name} should be 3 or 4 dimensional, but got {rank}-dimensional"
+        )
+    c.check(0 < keep <= 1, f"The keep_prob value must be in range of (0, 1], but got {keep:g}")
+    c.check(layout, "input_layout is empty")
+    c.check(c["softmax_layout"] in ("", "TND"), "only supported softmax_layout=TND")
+    c.check(not c["softmax_layout"] or layout == "TND", "softmax_layout=TND only supported when input_layout_str=TND")
+    if layout == "TND":
+        c.check(
+            0 <= mode <= 8 and mode != 5, f"The sparse_mode value must be in range of [0,5) or (5,8], but got {mode}"
+        )
+    else:
+        c.check(0 <= mode <= 6, f"The sparse_mode value must be in range of [0,6], but got {mode}")
+    if layout.upper() == "TND":
+        c.check(
+            len(_ends(c, "actual_seq_qlen")) == len(_ends(c, "actual_seq_kvlen")) > 0,
+            "the size of actual_seq_qlen and actual_seq_kvlen must be the same and cannot be empty.",
+        )
+    c.check(
+        layout.upper() in _LAYOUTS,
+        f"The input_layout should be BSH/SBH/BNSD/BSND/TND(case-insensitive), but got {layout}",
+    )
+    c.check(
+        all(tensor.device.type == "npu" for name, tensor in c.call.tensors() if name not in _ON_HOST),
+        "Expected all tensors to be on the same device. "
+        "Expected NPU tensor, please check whether the input tensor device is correct.",
+        ErrorCode.TYPE,
+    )
+
+
+def _operands(c: Contract, layout: str) -> tuple[Sizes, Sizes] | None:
+    """The sizes of the query and of the key, unless they make no sense."""
+    query, key, value, heads = c["query"], c["key"], c["value"], c["head_num"]
+    c.require(
+        query.dtype == key.dtype == value.dtype,
+        "The data type of query[{}], key[{}], value[{}] are not equal.".format(
+            *(cann_name(each.dtype) for each in (query, key, value))
+        ),
+    )
+    c.listed_dtypes()
+    wrong_rank = next((each.dim() for each in (query, key, value) if each.dim() != len(layout)), None)
+    c.require(wrong_rank is None, f"not support input_layout {layout} with dim_num {wrong_rank}")
+    if wrong_rank or not (query.numel() and key.numel()):
+        return None
+    q = sizes(query, layout, heads)
+    if "H" in layout and not planned(
+        c, query.shape[2] % heads == 0, f"h1 [{query.shape[2]}] should be a multiple of n1Size [{heads}]."
+    ):
+        return None
+    k, v = (sizes(each, layout, max(1, key.shape[2] // q.size)) for each in (key, value))
+    c.require(q.size == k.size, f"qD and kD should be same, but got qD={q.size} kD={k.size}")
+    c.require(k.size >= v.size, f"only support kD >= vD, but got kD={k.size} vD={v.size}")
+    if limit := c.fact("largest_head_size"):
+        c.require(q.size <= int(limit), f"Head dim must <= {limit}, but got {q.size}")
+    planned(c, q.batches == k.batches, "query or key shape is invalid")
+    planned(c, k[:3] == v[:3], "key or value shape is invalid")
+    planned(c, q.heads == heads, f"head_num is [{heads}], but got query dim{layout.find('N')} [{q.heads}].")
+    planned(c, q.heads % k.heads == 0, f"n1Size [{q.heads}] should be a multiple of n2Size [{k.heads}].")
+    return q, k
+
+
+def _lengths(c: Contract, layout: str, q: Sizes, k: Sizes) -> list[tuple[int, int]]:
+    """The number of queries and of keys in each sequence."""
+    ends = [_ends(c, name) for name in ("actual_seq_qlen", "actual_seq_kvlen")]
+    if layout != "TND":
+        if all(ends) and c.fact("lengths_need_tnd"):
+            c.require(False, f"Layout {layout} is not TND, invalid shape, please check")
+        c.emulated(not all(ends), f"actual_seq_qlen with the layout {layout}")
+        return [(q.tokens, k.tokens)] * q.batches
+    rows, columns = ([max(0, each) for each in differences(running)] for running in ends)
+    planned(
+        c,
+        sum(rows) <= q.tokens and sum(columns) <= k.tokens,
+        f"Query T({q.tokens}) and key T({k.tokens}) need larger than respectively "
+        f"sum of seqLen({sum(rows)}) and sekvLen({sum(columns)}).",
+    )
+    return list(zip(rows, columns, strict=True))
+
+
+def _mask(c: Contract, layout: str, heads: int, lengths: list[tuple[int, int]]) -> None:
+    mask, mode, batches = c["atten_mask"], c["sparse_mode"], len(lengths)
+    shape, (rows, columns) = tuple(mask.shape), map(max, zip(*lengths, strict=True))
+    planned(
+        c,
+        mask.dtype in (torch.bool, torch.uint8),
+        f"invalid attenMask dtype[{cann_name(mask.dtype)}], only support bool or uint8.",
+    )
+    planned(c, mask.dim() in (2, 4), f"atten mask dim should be 2 or 4, but got {mask.dim()}")
+    if mask.dim() == 4 or mode in (0, 1, 5):
+        allowed = [(*leading, rows, columns) for leading in ((), (1, 1), (batches, 1), (batches, heads))]
+        allowed.append(tuple(map(sum, zip(*lengths, strict=True))) if layout == "TND" else allowed[0])
+        supported = (
+            f"MaxSq=[{rows}], MaxSkv=[{columns}], when input_layout is TND, the supported atten_mask shape is "
+            "[MaxSq, MaxSkv]."
+            if layout == "TND"
+            else f"B=[{batches}], N=[{heads}], Sq=[{rows}], Skv=[{columns}], supported atten_mask shape can be "
+            "[B, N, Sq, Skv], [B, 1, Sq, Skv], [1, 1, Sq, Skv] and [Sq, Skv]."
+        )
+        planned(c, shape in allowed, f"get unsupported atten_mask shape, the shape is {list(shape)}. {supported}")
+    if mode == 6:
+        detail = "In the prefix attenmask compression, please set the atten_mask_shape to [3072,2048]."
+        planned(c, shape[-2:] == _COMPRESSED_PREFIX, detail)
+    elif mode not in (0, 1, 5):
+        detail = "In the attenmask compression, please set the atten_mask_shape to [2048,2048]."
+        planned(c, shape[-2:] == COMPRESSED, detail)
+
+
+def _window(c: Contract, layout: str, lengths: list[tuple[int, int]]) -> None:
+    mode = c["sparse_mode"]
+    before, after = (
+        c.call.arguments.get(f"{side}_tockens", _optional(c, f"{side}_tokens")) for side in ("pre", "next")
+    )
+    live = [pair for pair in lengths if all(pair)] or lengths
+    if mode in (0, 4):
+        detail = f"PreTokens[{before}] and nextTokens[{after}] config error, there is no valid data block."
+        planned(c, before + after >= 0, detail)
+    elif mode == 3 and layout == "TND":
+        for batch, (rows, columns) in enumerate(lengths):
+            planned(c, rows <= columns, f"Batch[{batch}] s1[{rows}] is larger than s2[{columns}], exist invalid row.")
+    elif mode == 6:
+        prefix = c["prefix"] or ()
+        detail = f"prefixN is invalid, it should be the same size as bSize[{len(lengths)}], but it is {len(prefix)}."
+        planned(c, len(prefix) == len(lengths), detail)
+        for batch, (count, (rows, columns)) in enumerate(zip(prefix, lengths, strict=False)):
+            detail = f"batch[{batch}] prefixN={count} is invalid, should be in range of"
+            planned(c, 0 <= count <= columns, f"{detail} [0, {columns}]")
+            c.doubt(count >= columns - rows, f"{detail} [{columns - rows}, {columns}]")
+    elif mode == 7:
+        planned(
+            c,
+            before >= live[-1][1] and after <= 0,
+            f"RightDownCausal_Band mode: pre_tokens[{before}] is smaller than last valid s2[{live[-1][1]}]"
+            f"or next_tokens[{after}] is larger than 0, wrong config.",
+        )
+    elif mode == 8:
+        detail = f"Band_LeftUpCausal mode: pre_tokens[{before}] is smaller than first valid s2[{live[0][1]}]."
+        planned(c, before >= live[0][1], detail)
+
+
+def _pse(c: Contract, layout: str, heads: int, lengths: list[tuple[int, int]]) -> None:
+    pse, batches, (rows, columns) = c["pse"], len(lengths), map(max, zip(*lengths, strict=True))
+    shape, given = tuple(pse.shape), cann_name(pse.dtype)
+    if _optional(c, "pse_type") in (2, 3):
+        detail = f"The data type {given} of pse is not invalid in pse type 2 or 3 mode, It must be float32"
+        c.require(pse.dtype == torch.float32, detail)
+        planned(c, shape in ((heads,), (batches, heads)), "pse inner mode, unsupported pse shape")
+        return
+    c.require(
+        pse.dtype == c["query"].dtype,
+        f"The data type {given} of pse is not equal to the data type {cann_name(c['query'].dtype)} "
+        "of query, key and value.",
+    )
+    heights = [_ALIBI_ROWS] if layout == "TND" else [1, rows, min(rows, _ALIBI_ROWS)]
+    allowed: list[tuple[int, ...]] = [(each, heads, height, columns) for each in (1, batches) for height in heights]
+    if layout == "TND":
+        allowed += [(heads * sum(keys for _, keys in lengths),), (heads * sum(a * b for a, b in lengths),)]
+    else:
+        planned(c, pse.dim() == 4, f"pse dim should be 4, but got {pse.dim()}")
+    if not planned(c, shape in allowed, f"get unsupported pse shape, the shape is {list(shape)}"):
+        return
+    if pse.dim() == 4 and shape[2] == _ALIBI_ROWS and (layout == "TND" or rows > _ALIBI_ROWS):
+        planned(c, all(a == b for a, b in lengths), "Pse alibi only support same S1 S2 when S1 lager than 1024")
+        planned(c, c["atten_mask"] is not None and c["sparse_mode"] != 1, "Pse alibi only support causal sparse type.")
+
+
+def _extras(c: Contract, layout: str, heads: int, lengths: list[tuple[int, int]]) -> None:
+    if (sink := c["sink"]) is not None:
+        planned(c, sink.shape == (heads,), f"the shape of sink must be [{heads}], but got {list(sink.shape)}.")
+    if (bits := _optional(c, "dropout_mask")) is not None:
+        detail = f"invalid dropMask dtype[{cann_name(bits.dtype)}], only support uint8."
+        planned(c, bits.dtype == torch.uint8, detail)
+        needed = -(-heads * sum(a * b for a, b in lengths) // 8)
+        detail = f"Input dropMask shapeSize is invalid, it should not be less than {needed}, but got {bits.numel()}"
+        planned(c, bits.numel() >= needed, detail)
+    ropes = [_optional(c, name) for name in ("query_rope", "key_rope")]
+    c.require((ropes[0] is None) == (ropes[1] is None), "query_rope and key_rope must be given together.")
+    c.doubt(ropes[0] is None or layout == "TND", "only support query_rope and key_rope as input for layout TND.")
+
+
+def _contract(c: Contract, packed_kernel: str, *tensors: str) -> bool:
+    """Whether the operands made sense."""
+    _host_checks(c, "query", "key", "value", *tensors)
+    layout, heads = c["input_layout"].upper(), c["head_num"]
+    c.kernel = c.fact("kernel", packed_kernel if layout == "TND" else c.kernel)
+    c.emulated(c["padding_mask"] is None, "padding_mask, which torch_npu documents as unsupported,")
+    planned(c, _optional(c, "pse_type") in (None, 0, 1, 2, 3), "pseType value is out of range")
+    if (operands := _operands(c, layout)) is None:
+        return False
+    lengths = _lengths(c, layout, *operands)
+    if c["atten_mask"] is not None:
+        _mask(c, layout, heads, lengths)
+        _window(c, layout, lengths)
+    elif c["sparse_mode"] > 1:
+        message = f"Without atten_mask, sparse_mode={c['sparse_mode']} has no effect: every query sees every key."
+        c.call.note("numerics", message)
+    if c["pse"] is not None:
+        _pse(c, layout, heads, lengths)
+    _extras(c, layout, heads, lengths)
+    return True
+
+
+@constraints(*(f"npu_fusion_attention{each}" for each in _VERSIONS), kernel="aclnnFlashAttentionScore", source=_SOURCE)
+def fusion_attention(c: Contract) -> None:
+    """layouts, head counts and sizes, sequence lengths, and the mask and `pse` that each sparse mode takes"""
+    _contract(c, "aclnnFlashAttentionVarLenScore")
+
+
+@constraints(
+    *(f"npu_fusion_attention_grad{each}" for each in _VERSIONS), kernel="aclnnFlashAttentionScoreGrad", source=_SOURCE
+)
+def fusion_attention_grad(c: Contract) -> None:
+    """as the forward operator, with its output and statistics"""
+    if not _contract(c, "aclnnFlashAttentionUnpaddingScoreGrad", "dy"):
+        return
+    query, dy, layout = c["query"], c["dy"], c["input_layout"].upper()
+    planned(c, dy.shape[:-1] == query.shape[:-1], "the shape of dy must be that of the forward output.")
+    q = sizes(query, layout, c["head_num"])
+    expected = (q.tokens, q.heads, 8) if layout == "TND" else (*q[:3], 8)
+    for name, shape in ("softmax_max", expected), ("softmax_sum", expected), ("attention_in", dy.shape):
+        c.doubt(c[name] is not None, f"{name} of the forward pass is missing.")
+        if c[name] is not None:
+            planned(c, c[name].shape == shape, f"the shape of {name} must be {list(shape)}, not {list(c[name].shape)}.")
+    if c["pse"] is not None and c["pse"].requires_grad:
+        c.call.note("unverified", "CANN documents the gradient of pse as unused, so the chip may leave it unset.")
+
+
+@constraints(
+    "_npu_dropout_gen_mask.Tensor",
+    kernel="aclnnDropoutGenMaskV2",
+    source="Ascend/op-plugin: op_plugin/ops/opapi/DropoutGenMaskKernelNpuOpApi.cpp",
+)
+def dropout_gen_mask(c: Contract) -> None:
+    """`p` is a probability"""
+    c.check(0 <= c["p"] <= 1, f"dropout probability has to be between 0 and 1, but got {c['p']:g}", ErrorCode.VALUE)
