@@ -82,7 +82,7 @@ class _Call:
 
     def only(self, name: str) -> Tensor | None:
         """The first tensor of an optional list. An empty one counts as absent."""
-        listed = self.options[name]
+        listed = self.options.get(name)
         return listed[0] if listed and listed[0].numel() else None
 
     def of(self, name: str, group: int) -> Tensor | None:
@@ -133,7 +133,7 @@ def _rows_product(call: _Call, rows: Tensor, span: Span) -> Tensor:
         result = scaled.product(left, right, (by_row, by_column), bias, whole=whole)
     if call.dtype == torch.int8:
         return scaled.requantised(result, narrow.unpack_scale(scale)[1])
-    if act_type := call.options["act_type"]:
+    if act_type := call.options.get("act_type"):
         result = _ACTIVATIONS[act_type](result)
     return result.to(call.dtype)
 
@@ -147,7 +147,10 @@ def _depth_scales(call: _Call, span: Span, count: int) -> tuple[Scale | None, Sc
     if tokens is not None and (columns.element_size() == 1 or tokens.shape == (rows, depth // _FLOAT_BLOCK + count)):
         left = scaled.left_scale(tokens, (1, _FLOAT_BLOCK))
         right = scaled.right_scale(columns, (_FLOAT_BLOCK, _FLOAT_BLOCK), paired=True)
-        if len(right.grid) == left.grid.shape[1] and right.grid.shape[1] in (call.width(0), -(-call.width(0) // 128)):
+        if len(right.grid) == left.grid.shape[1] and right.grid.shape[1] in (
+            call.width(0),
+            -(-call.width(0) // _FLOAT_BLOCK),
+        ):
             block = right.blocks[0]
             per_row = 2 if block == scaled.MX_BLOCK else 1
             first = (span.start // (block * per_row) + span.group) * per_row
@@ -173,7 +176,7 @@ def _end_to_end(tensors: Sequence[Tensor]) -> list[Span]:
     return [Span(group, *pair) for group, pair in enumerate(pairwise(bounds))]
 
 
-def _fake(x: Sequence[Tensor], weight: Sequence[Tensor], **options: Any) -> list[Tensor]:
+def shapes_only(x: Sequence[Tensor], weight: Sequence[Tensor], **options: Any) -> list[Tensor]:
     call, listed = _Call(x, weight, options), options["group_list"]
     if call.joined:
         groups = (listed.shape[0],) if call.by_depth else ()
@@ -187,13 +190,10 @@ def _fake(x: Sequence[Tensor], weight: Sequence[Tensor], **options: Any) -> list
     return [call.zeros(*shape, call.width(group)) for group, shape in enumerate(shapes)]
 
 
-@fused("npu_grouped_matmul", "npu_grouped_matmul.List", fake=_fake)
+@fused("npu_grouped_matmul", "npu_grouped_matmul.List", fake=shapes_only)
 def grouped_matmul(x: Sequence[Tensor], weight: Sequence[Tensor], **options: Any) -> list[Tensor]:
     """It has no gradient, as upstream. Rows that no group covers are zero here, and uninitialised on the chip."""
     call, listed = _Call(x, weight, options), options["group_list"]
-    if not isinstance(listed, Tensor):  # an older kernel takes these lists, and none of the newer options
-        options |= {"group_list_type": _ENDS, "act_type": 0}
-        call.by_depth &= listed is None
     divide = partial(spans, "npu::npu_grouped_matmul", listed, options["group_list_type"])
     if call.by_depth:
         return _by_depth(call, divide(x[0].shape[1]) if call.joined else _end_to_end(weight))

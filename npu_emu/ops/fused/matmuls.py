@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -107,3 +108,15 @@ def transpose_batchmatmul(
     if batch_split_factor and batch_split_factor > 1:
         result = result.flatten(1).unflatten(1, (batch_split_factor, -1)).transpose(0, 1)
     return result.to(x.dtype).contiguous()
+
+
+@fused("npu_transpose_quant_batchmatmul")
+def transpose_quant_batchmatmul(x1: Tensor, x2: Tensor, dtype: int, **options: Any) -> Tensor:
+    order, by_row, by_column = tuple(options["perm_x2"] or (0, 1, 2)), options["x1_scale"], options["x2_scale"]
+    left = narrow.decode(x1, scaled.format_of(x1, options["x1_dtype"])).transpose(0, 1)
+    right = narrow.decode(x2, scaled.format_of(x2, options["x2_dtype"])).permute(order)
+    if by_column.dim() == 4:
+        by_row, by_column = by_row.transpose(0, 1), by_column.permute(*order, 3)
+    scales = None if by_row is None else scaled.left_scale(by_row), scaled.right_scale(by_column, paired=True)
+    result = scaled.product(left, right, scales, None, whole=False).transpose(0, 1).contiguous()
+    return narrow.encode(result, "hifloat8") if narrow.name_of(dtype) == "hifloat8" else result.to(storage_dtype(dtype))

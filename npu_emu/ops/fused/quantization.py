@@ -119,13 +119,13 @@ def _shared_exponents(maxima: Tensor, high: float, *, fitting: bool) -> Tensor:
 def dynamic_mx_quant(
     x: Tensor,
     *,
-    axis: int,
-    round_mode: str,
+    axis: int = -1,
+    round_mode: str = "rint",
     dst_type: int,
-    block_size: int,
-    scale_alg: int | None,
-    dst_type_max: float,
-    max_low_bound: float,
+    block_size: int = 32,
+    scale_alg: int | None = 0,
+    dst_type_max: float | None = 0.0,
+    max_low_bound: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     name, axis = narrow.name_of(dst_type), axis % x.dim()
     high = dst_type_max if scale_alg == 2 and dst_type_max else narrow.limits(name)[1]
@@ -136,6 +136,19 @@ def dynamic_mx_quant(
     scaled = wide * factors.repeat_interleave(block_size, -1)[..., : wide.shape[-1]]
     pairs = pad(codes, (0, codes.shape[-1] % 2)).unflatten(-1, ((codes.shape[-1] + 1) // 2, 2))
     return narrow.encode(scaled.movedim(-1, axis), name, round_mode).contiguous(), pairs.movedim(-2, axis).contiguous()
+
+
+@fused("npu_kronecker_quant")
+def kronecker_quant(
+    x: Tensor, left: Tensor, right: Tensor, clip_ratio: float | None, dst_dtype: int | None, dst_type_max: float | None
+) -> tuple[Tensor, Tensor]:
+    """`dst_type_max` is not emulated, nor is `clip_ratio` with float4."""
+    turned = (x.float() @ right.float()).to(x.dtype) if right.numel() else x
+    flat = (left.float() @ turned.float()).flatten(1)
+    if dst_dtype is not None and narrow.name_of(dst_dtype) == narrow.E2M1:
+        return dynamic_mx_quant(flat, dst_type=dst_dtype)
+    scale = flat.abs().amax(1, keepdim=True) * ((clip_ratio or 1.0) / narrow.limits("int4")[1])
+    return narrow.encode(_divided(flat, scale).view(x.shape), "int4"), scale.squeeze(1)
 
 
 def _along(factors: Tensor, axis: int, rank: int) -> Tensor:

@@ -50,12 +50,16 @@ def is_packed(scale: Tensor) -> bool:
     return scale.dtype in (torch.int64, torch.uint64)
 
 
+def _factors(scale: Tensor) -> Tensor:
+    return narrow.unpack_scale(scale)[0] if is_packed(scale) else scale.float()
+
+
 def right_scale(scale: Tensor, blocks: tuple[int, int] = (0, 0), *, paired: bool = False) -> Scale:
     """Of a `[K, N]` matrix. With `paired`, MX scales are laid out as `[K / 64, N, 2]`."""
     if scale.element_size() == 1:
         grid = narrow.decode(scale, narrow.E8M0)
         return Scale(grid.mT.flatten(-3, -2) if paired else grid, (MX_BLOCK, 1))
-    return Scale(torch.atleast_2d(narrow.unpack_scale(scale)[0] if is_packed(scale) else scale.float()), blocks)
+    return Scale(torch.atleast_2d(_factors(scale)), blocks)
 
 
 def left_scale(scale: Tensor, blocks: tuple[int, int] = (0, 0)) -> Scale:
@@ -63,7 +67,8 @@ def left_scale(scale: Tensor, blocks: tuple[int, int] = (0, 0)) -> Scale:
     if scale.element_size() == 1:
         grid = narrow.decode(scale, narrow.E8M0)
         return Scale(grid.flatten(-2) if scale.dim() > 2 else grid, (1, MX_BLOCK))
-    return Scale(scale.float() if scale.dim() > 1 else scale.float().reshape(-1, 1), blocks)
+    grid = _factors(scale)
+    return Scale(grid if scale.dim() > 1 else grid.reshape(-1, 1), blocks)
 
 
 def antiquantised(weight: Tensor, scale: Scale, offset: Tensor | None, dtype: torch.dtype) -> Tensor:

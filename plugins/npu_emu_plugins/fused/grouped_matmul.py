@@ -334,3 +334,43 @@ def _grouped_matmul_by_list(c: Contract) -> None:
     dropped = c["act_type"] or c["group_list_type"] or c["per_token_scale"] or c["group_type"] == _BY_DEPTH
     c.emulated(not dropped, "With a Python group_list, which makes the chip drop them, an option for tensors")
     _common(c, _BY_ROWS if ends or (c["split_item"] or 0) >= 2 else _UNGROUPED, stacked=False)
+
+
+@constraints(
+    "npu_grouped_matmul_swiglu_quant_v2",
+    kernel="aclnnGroupedMatmulSwigluQuantV2",
+    source="Ascend/op-plugin: op_plugin/ops/opapi/GroupedMatmulSwigluQuantV2NpuOpapi.cpp, and the operator's page",
+)
+def _grouped_matmul_swiglu_quant(c: Contract) -> None:
+    """Quantised factors with their scales, an int64 `group_list`, and no bias."""
+    x, weights, scales, listed = c["x"], c["weight"], c["weight_scale"], c["group_list"]
+    for name in ("weight", "weight_scale"):
+        c.check(c[name], f"The size of {name} should be greater than 0, current size is 0")
+    weight, mx = weights[0], c["weight_scale_dtype"] is not None
+    left, right = factor_kind(x, c["x_dtype"], quantised=False), factor_kind(weight, c["weight_dtype"])
+    c.check(len(weights) == 1 or mx, f"The size of weight should be 1, current size is {len(weights)}")
+    c.check(x.dim() >= 2, f"The x dim should greater than 2, but the actual value is {x.dim()}")
+    if is_nz(weight) or weight.dim() == 5:
+        c.kernel = "aclnnGroupedMatmulSwigluQuantWeightNzV2"
+    c.emulated(weight.dim() != 5 or (is_nz(weight) and weight.element_size() == 1), "A weight tiled by hand")
+    require_kind(c, left, "x", "factors")
+    require_kind(c, right, "weight", "factors")
+    require_kind(c, kind(listed.dtype), "groupList", ("INT64",))
+    require_kind(c, kind_of(c["x_scale"], c["x_scale_dtype"]), "xScale", ("FLOAT8_E8M0" if mx else "FLOAT",))
+    c.require(c["bias"] is None, "bias must be nullptr.")
+    c.emulated(c["bias"] is None, "bias")
+    c.require((c["quant_mode"] or 0) == 2 * mx, f"quantMode must be {2 * mx} with these scales.")
+    c.require((c["dequant_mode"] or 0) in ((2,) if mx else (0, 1)), "dequantMode does not go with these scales.")
+    c.require((c["group_list_type"] or 0) in (0, 1), "groupListType must be 0 or 1.")
+    count = len(weights) if weight.dim() == 2 else len(weight)
+    c.require(listed.shape == (count,) and count <= _MAX_GROUPS, f"groupList must list {count} groups, at most 1024.")
+    c.require(x.dim() == 2 and len(c["x_scale"]) == len(x), "x must be 2-D, with an xScale for each row.")
+    if weight.dim() != 5:
+        k, (depth, n) = extents(x, left)[1], extents(weight, right)
+        c.require(k == depth, f"k dim value of x and weight is not matched: x has {k}, and weight has {depth}.")
+        c.require(scales[0].shape[-2 if mx else -1] == n and n % 2 == 0, f"weightScale must cover an even N of {n}.")
+        c.require(n <= int(c.fact("widest", str(n))), f"N must not exceed {c.fact('widest')}.")
+    c.doubt(is_nz(weight) or right != "INT8" or not c.fact("int8 in NZ only"), "an int8 weight must be FRACTAL_NZ.")
+    mixed = (left, right) == ("INT8", "INT4")
+    c.doubt(bool(c["weight_assist_matrix"]) == mixed, "weight_assist_matrix goes with int8 by int4, and only with it.")
+    c.emulated(c["smooth_scale"] is None or not mx, "With MX scales, smooth_scale")

@@ -317,3 +317,42 @@ def _transpose_batchmatmul(c: Contract) -> None:
             second[1] == 1 or (plain and first[0]),
             "When x2 is transposed, input scale or batch_split_factor != 1 are not supported, permX1 must be [1,0,2].",
         )
+
+
+@constraints(
+    "npu_transpose_quant_batchmatmul",
+    kernel="aclnnTransposeQuantBatchMatMul",
+    source=f"{_OPAPI}TransposeQuantBatchMatMulKernelNpuOpApi.cpp; hicann/ops-nn: matmul/transpose_quant_batch_mat_mul",
+)
+def _transpose_quant_batchmatmul(c: Contract) -> None:
+    """8-bit floats as `[M, B, K]` and `[B, K, N]`, with MX scales or scales by row and column."""
+    x1, x2, by_row, by_column = c["x1"], c["x2"], c["x1_scale"], c["x2_scale"]
+    order, split = list(c["perm_x2"] or (0, 1, 2)), c["batch_split_factor"] or 1
+    for name in ("x1", "x2"):
+        require_kind(c, kind_of(c[name], c[f"{name}_dtype"]), name, ("FLOAT8_E5M2", "FLOAT8_E4M3FN", "HIFLOAT8"))
+    require_kind(c, kind(c["dtype"]), "out", (*_HALVES, "HIFLOAT8"))
+    c.require(x1.dim() == x2.dim() == 3, "The dims of the two inputs should be 3.")
+    c.require(order in ([0, 1, 2], [0, 2, 1]), "the perm of x2 should be [0, 1, 2] or [0, 2, 1].")
+    usual = all(list(c[name] or (1, 0, 2)) == [1, 0, 2] for name in ("perm_x1", "perm_y"))
+    for holds, what in (
+        (usual, "A perm of x1 or y other than [1, 0, 2]"),
+        (split == 1, "batch_split_factor"),
+        (c["bias"] is None, "bias"),
+    ):
+        c.require(holds, f"{what} is not supported.")
+        c.emulated(holds, what)
+    m, (batch, k, n) = len(x1), (x2.shape[dim] for dim in order)
+    c.require(x1.shape[1:] == (batch, k), f"The shapes {list(x1.shape)} and {list(x2.shape)} do not match.")
+    c.require(by_column is not None, "x2Scale must not be nullptr.")
+    rows = None if by_row is None else by_row.shape
+    if by_column.element_size() == 1:
+        columns = (*((batch, k // 64, n)[dim] for dim in order), 2)
+        c.require(k % 64 == 0, "With MX scales, K must be a multiple of 64.")
+        fit = rows == (m, batch, k // 64, 2) and by_column.shape == columns
+        c.require(fit, f"x1Scale must be {(m, batch, k // 64, 2)} and x2Scale {columns}.")
+        c.require((c["group_sizes"] or [0])[-1] in (0, 32), "With MX scales, groupSizeK must be 32.")
+    else:
+        static = kind_of(by_column) in PACKED_SCALES
+        fit = by_column.shape == (n,) and rows in ((None, (1,)) if static else ((m,),))
+        c.require(fit, f"x1Scale must be ({1 if static else m},) and x2Scale ({n},).")
+        c.require(static or (k, n) == (512, 128), "With scales by row and column, K must be 512 and N must be 128.")

@@ -81,6 +81,13 @@ def _dynamic_block_quant(c: Contract) -> None:
     c.doubt(not c["dst_type_max"] or target == "HIFLOAT8", "dst_type_max is only for hifloat8.")
 
 
+def _mx_rules(c: Contract, target: str, algorithm: int) -> None:
+    require_kind(c, target, "y", tuple(_MX_ALGORITHMS))
+    modes = ("rint", "floor", "round") if target in FOUR_BITS else ("rint",)
+    c.require(c["round_mode"] in modes, f"roundMode must be {' or '.join(modes)} when dstType is {target}.")
+    c.require(algorithm in _MX_ALGORITHMS.get(target, ()), f"scaleAlg {algorithm} does not go with dstType {target}.")
+
+
 @constraints(
     "npu_dynamic_mx_quant",
     kernel="aclnnDynamicMxQuantV3",
@@ -99,11 +106,8 @@ def _dynamic_mx_quant(c: Contract) -> None:
         "The last dim input shape must be divisible by 2 if output dtype is torch_npu.float4_e2m1 or "
         "torch_npu.float4_e1m2",
     )
-    require_kind(c, target, "y", tuple(_MX_ALGORITHMS))
     c.require(x.dim() <= 7, "The dim num of x must be in the range [1, 7].")
-    modes = ("rint", "floor", "round") if target in FOUR_BITS else ("rint",)
-    c.require(c["round_mode"] in modes, f"roundMode must be {' or '.join(modes)} when dstType is {target}.")
-    c.require(algorithm in _MX_ALGORITHMS.get(target, ()), f"scaleAlg {algorithm} does not go with dstType {target}.")
+    _mx_rules(c, target, algorithm)
     c.require(block == 32 or (algorithm != 2 and x.dtype != torch.float32), "blocksize must be 32 in this case.")
     c.require(x.dtype != torch.float32 or x.shape[c["axis"]] >= 32, "A float32 x needs at least 32 values on its axis.")
     c.require(
@@ -219,3 +223,49 @@ def _convert_weight_to_int4pack(c: Contract) -> None:
     c.check(weight.shape[-1] % 8 == 0, f"weight last dim should be the multiple of 8, but it is {weight.shape[-1]}")
     plain = weight.dim() == 2 and weight.dtype == torch.int32
     c.doubt(plain or c.fact("batches and float4"), "only a 2-D int32 weight is documented.")
+
+
+@constraints(
+    "npu_kronecker_quant",
+    kernel="aclnnFlatQuantV2",
+    source=f"{_OPAPI}KroneckerQuantKernelNpuOpApi.cpp; hicann/ops-nn: quant/flat_quant/docs",
+)
+def _kronecker_quant(c: Contract) -> None:
+    """A batch of matrices of at most 256 by 256, with a square factor of the same dtype for each side."""
+    x, left, right, ratio = c["x"], c["kronecker_p1"], c["kronecker_p2"], c["clip_ratio"]
+    float4 = c["dst_dtype"] is not None and kind(c["dst_dtype"]) == "FLOAT4_E2M1"
+    c.require(x.dim() == 3 and x.numel(), "x must have 3 dimensions, and must not be empty.")
+    _, rows, columns = x.shape
+    c.check(float4 or columns % 8 == 0, "input shape last dim must be divded by 8")
+    c.check(
+        columns % 2 == 0, "The last dim input shape must be divisible by 2 if output dtype is torch_npu.float4_e2m1"
+    )
+    require_kind(c, "FLOAT4_E2M1" if float4 else "INT32", "out", "targets")
+    c.require(len(x) <= 262144 and max(rows, columns) <= 256, "The shape of x must not exceed [262144, 256, 256].")
+    c.require(left.dtype == right.dtype == x.dtype, "kroneckerP1 and kroneckerP2 must have the dtype of x.")
+    c.require(left.shape == (rows, rows), f"The shape of kroneckerP1 must be [{rows}, {rows}].")
+    square = right.shape == (columns, columns) or (float4 and right.shape == (0, 0))
+    c.require(square, f"The shape of kroneckerP2 must be [{columns}, {columns}].")
+    c.require(ratio is None or 0 < ratio <= 1, "clipRatio must be in the range (0, 1].")
+    c.emulated(not c["dst_type_max"], "dst_type_max")
+    c.emulated(not float4 or ratio in (None, 1), "With float4, clip_ratio")
+
+
+@constraints(
+    "npu_grouped_dynamic_mx_quant",
+    kernel="aclnnGroupedDynamicMxQuantV2",
+    source=f"{_OPAPI}GroupedDynamicMxQuantKernelNpuOpApi.cpp; hicann/ops-nn: quant/grouped_dynamic_mx_quant/docs",
+)
+def _grouped_dynamic_mx_quant(c: Contract) -> None:
+    """A 16-bit matrix, the int32 ends of its groups, and blocks of 32."""
+    x, ends, target, algorithm = c["x"], c["group_index"], kind(c["dst_type"]), c["scale_alg"]
+    c.check(x.dim() == 2, f"X dimNum should be 2, got {x.dim()}", ErrorCode.VALUE)
+    c.check(ends.dim() == 1, f"Group_index dimNum should be 1, got {ends.dim()}", ErrorCode.VALUE)
+    c.check(
+        target not in FOUR_BITS or x.shape[1] % 2 == 0,
+        "The last dim of input x must be divisible by 2 if y dtype is torch_npu.float4_e2m1fn_x2 or "
+        "torch_npu.float4_e1m2",
+    )
+    c.check(c["blocksize"] == 32, f"Parameter blocksize must be 32, got {c['blocksize']}")
+    c.check(algorithm in (0, 1, 2), f"Parameter scale_alg must be 0, 1 or 2, got {algorithm}")
+    _mx_rules(c, target, algorithm)

@@ -1,0 +1,75 @@
+"""Quantisation inside the expert layers: of each group of rows, and of a grouped product's activation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_emu.ops.fused.grouped_matmul import grouped_matmul, shapes_only, spans
+from npu_emu.ops.fused.quantization import dynamic_mx_quant, dynamic_quant
+from npu_emu.ops.fused.registry import fused
+from npu_emu.ops.fused.scaled import MX_BLOCK
+from npu_emu.rules import Kernel
+
+_PAIR = 2 * MX_BLOCK
+
+
+def _blank(x: Tensor, group_index: Tensor, *, dst_type: int, **options: Any) -> tuple[Tensor, Tensor]:
+    none = dynamic_mx_quant(x[:0], axis=0, dst_type=dst_type)[0]
+    scales = x.new_zeros(x.shape[0] // _PAIR + group_index.shape[0], x.shape[1], 2, dtype=torch.uint8)
+    return none.new_zeros(x.shape[0], none.shape[1]), scales
+
+
+@fused("npu_grouped_dynamic_mx_quant", fake=_blank)
+def grouped_dynamic_mx_quant(
+    x: Tensor, group_index: Tensor, *, blocksize: int, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """Scales that belong to no block are zero here."""
+    y, scales = _blank(x, group_index, **options)
+    for group, start, end in spans("npu::npu_grouped_dynamic_mx_quant", group_index, None, len(x)):
+        y[start:end], own = dynamic_mx_quant(x[start:end], axis=0, block_size=blocksize, **options)
+        scales[start // _PAIR + group :][: len(own)] = own
+    return y, scales
+
+
+def _swiglu_quant(
+    product: Kernel,
+    x: Tensor,
+    weight: Sequence[Tensor],
+    weight_scale: Sequence[Tensor],
+    x_scale: Tensor,
+    group_list: Tensor,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    if weight[0].dim() == 5:  # an NZ weight, viewed by its tiles
+        weight = [weight[0].flatten(1).unflatten(1, (x.shape[1], -1))]
+    (wide,) = product(
+        [x],
+        weight,
+        scale=weight_scale,
+        per_token_scale=[x_scale],
+        bias=options["weight_assist_matrix"],
+        group_list=group_list,
+        split_item=2,
+        group_type=0,
+        output_dtype=torch.float32,
+        **{name: options[name] for name in ("group_list_type", "x_dtype", "weight_dtype")},
+    )
+    gate, up = wide.chunk(2, -1)
+    active = torch.nn.functional.silu(gate) * up
+    if options["weight_scale_dtype"] is not None:
+        return dynamic_mx_quant(active, dst_type=options["quant_dtype"])
+    ends = group_list.cumsum(0) if options["group_list_type"] else group_list
+    if (smoothing := options["smooth_scale"]) is not None:
+        smoothing = smoothing.reshape(smoothing.shape[0], -1).expand(-1, active.shape[1])
+    return dynamic_quant(active, smooth_scales=smoothing, group_index=ends, dst_type=options["quant_dtype"] or None)
+
+
+@fused("npu_grouped_matmul_swiglu_quant_v2", fake=partial(_swiglu_quant, shapes_only))
+def grouped_matmul_swiglu_quant(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    """It always dequantises to float32. A weight that the caller tiled as NZ by hand is not emulated."""
+    return _swiglu_quant(grouped_matmul, *arguments, **options)

@@ -1,0 +1,471 @@
+"""The quantised, grouped and transposing matrix products, against float64 products of dequantised factors."""
+
+import pytest
+import torch
+import torch_npu
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional
+
+import npu_emu
+from fused_support import check_fake
+
+few = settings(max_examples=10)
+sizes = st.integers(1, 9)
+counts = st.lists(st.integers(0, 4), min_size=2, max_size=4).filter(sum)
+halves = st.sampled_from([torch.float16, torch.bfloat16])
+E4M3, FLOAT4, E8M0 = torch.float8_e4m3fn, torch_npu.float4_e2m1fn_x2, torch_npu.float8_e8m0fnu
+
+
+@pytest.fixture(autouse=True)
+def on_910b():
+    with npu_emu.use("ascend910b"):
+        yield
+
+
+def whole(*shape, top=128, dtype=torch.int8):
+    return torch.randint(-top, top, shape, dtype=dtype)
+
+
+def steps(*shape):
+    """Scales that every dtype holds exactly, the cube unit's 19 bits included."""
+    return torch.randint(1, 64, shape) / 4096
+
+
+def ones(*shape, dtype=torch.float16):
+    return torch.ones(shape, dtype=dtype).npu()
+
+
+def int4(values, transposed=False):
+    if transposed:
+        return int4(values.mT.contiguous()).mT
+    return (((values.long() % 16).unflatten(-1, (-1, 8)) * 16 ** torch.arange(8)).sum(-1)).int().npu()
+
+
+def packed(scales):
+    return scales.view(torch.int32).long().npu()
+
+
+def assert_matches(result, exact, dtype):
+    assert result.dtype == dtype
+    eps = max(torch.finfo(dtype).eps, 1e-5)
+    torch.testing.assert_close(result.cpu().double(), exact, rtol=eps, atol=eps * exact.abs().max().item() / 4)
+
+
+def mx(matrix, dst_type, axis=-1):
+    """An MX matrix and its scales, with the values that they stand for."""
+    y, codes = torch_npu.npu_dynamic_mx_quant(matrix.bfloat16().npu(), dst_type=dst_type, axis=axis)
+    values = y.cpu().double()
+    if dst_type == FLOAT4:
+        digits = torch.stack((values % 16, values // 16), -1).flatten(-2).long()
+        values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]).double()[digits % 8] * (1 - 2 * (digits // 8))
+    powers = codes.cpu().movedim(axis % matrix.dim(), -2).flatten(-2).double() - 127
+    factors = (2 ** powers[..., torch.arange(matrix.shape[axis]) // 32]).movedim(-1, axis)
+    return y, codes, values * factors
+
+
+@few
+@given(st.sampled_from([(), (2,), (2, 3)]), sizes, sizes, sizes, halves, st.booleans())
+def test_quant_matmul_by_token(batch, m, k, n, dtype, integer_bias):
+    x, w, scale, tokens = whole(*batch, m, k), whole(n, k).T, steps(n), torch.rand(m)
+    bias = whole(n, dtype=torch.int32) if integer_bias else torch.randn(n)
+    result = torch_npu.npu_quant_matmul(
+        x.npu(), w.npu(), scale.npu(), pertoken_scale=tokens.npu(), bias=bias.npu(), output_dtype=dtype
+    )
+    both = tokens.double().outer(scale.double())
+    exact = torch.einsum("...mk,kn,mn->...mn", x.double(), w.double(), both) + (bias * both if integer_bias else bias)
+    assert_matches(result, exact, dtype)
+
+
+def test_an_int32_result_is_exact_and_unscaled():
+    x, w = torch.randint(100, 128, (2, 4000), dtype=torch.int8), torch.randint(100, 128, (4000, 3), dtype=torch.int8)
+    result = torch_npu.npu_quant_matmul(x.npu(), w.npu(), torch.rand(1).npu(), output_dtype=torch.int32)
+    assert torch.equal(result.cpu(), x.int() @ w.int())
+
+
+@pytest.mark.parametrize("beforehand", [False, True])
+def test_an_int8_result_takes_an_offset_and_saturates(beforehand):
+    x, w, scale, offset = whole(6, 9), whole(9, 5), steps(5), whole(5, top=20).float()
+    if beforehand:
+        result = torch_npu.npu_quant_matmul(
+            x.npu(), w.npu(), torch_npu.npu_trans_quant_param(scale.npu(), offset.npu())
+        )
+    else:
+        result = torch_npu.npu_quant_matmul(x.npu(), w.npu(), scale.npu(), offset=offset.npu())
+    assert torch.equal(result.cpu(), ((x.double() @ (w * scale).double()).round() + offset).clamp(-128, 127).char())
+
+
+def test_a_static_scale_keeps_only_19_bits():
+    x, w, scale = torch.full((1, 1), 127).char(), torch.full((1, 1), 16).char(), torch.tensor([1 + 0.99 * 2**-10])
+    assert torch_npu.npu_quant_matmul(x.npu(), w.npu(), scale.npu(), output_dtype=torch.float16).item() == 127 * 16
+
+
+@few
+@given(sizes, sizes, sizes, st.booleans())
+def test_int4_by_int4(m, k, n, transposed):
+    x, w, scale = whole(m, 8 * k, top=8), whole(8 * k, 8 * n, top=8), steps(8 * n)
+    result = torch_npu.npu_quant_matmul(int4(x), int4(w, transposed), packed(scale), output_dtype=torch.float16)
+    assert_matches(result, x.double() @ (w * scale).double(), torch.float16)
+
+
+def test_int4_groups_with_zero_points():
+    x, w, zeros = whole(3, 1024, top=8), whole(1024, 256, top=8), whole(4, 256, top=3)
+    scale, tokens = steps(4, 256), torch.rand(3, 1)
+    result = torch_npu.npu_quant_matmul(
+        int4(x),
+        int4(w, transposed=True),
+        scale.T.contiguous().T.npu(),
+        offset=zeros.half().npu(),
+        pertoken_scale=tokens.npu(),
+        output_dtype=torch.bfloat16,
+        group_sizes=[0, 0, 256],
+    )
+    weight = ((w.view(4, 256, 256) - zeros[:, None]) * scale[:, None]).view(1024, 256)
+    assert_matches(result, (x * tokens).double() @ weight.double(), torch.bfloat16)
+
+
+def test_int8_by_int4_is_right_only_with_its_correction():
+    x, w, scale, tokens = whole(3, 512), whole(512, 16, top=8), steps(2, 16), torch.rand(3, 1)
+    weight = (w.view(2, 256, 16) * scale[:, None]).view(512, 16).double()
+    options = {"pertoken_scale": tokens.npu(), "output_dtype": torch.float16, "group_sizes": [0, 0, 256]}
+    for offset, shift in ((8 * weight.sum(0).float(), 0), (torch.zeros(16), 8)):
+        result = torch_npu.npu_quant_matmul(x.npu(), int4(w), packed(scale), offset=offset.npu(), **options)
+        assert_matches(result, (x.double() - shift) @ weight * tokens, torch.float16)
+
+
+@few
+@given(sizes, st.integers(2, 70), sizes, st.sampled_from([E4M3, FLOAT4]))
+def test_mx_matmul(m, pairs, n, dst_type):
+    with npu_emu.use("ascend950"):
+        x, x_scale, left = mx(torch.randn(m, 2 * pairs), dst_type)
+        w, w_scale, right = mx(torch.randn(n, 2 * pairs), dst_type)
+        code = FLOAT4 if dst_type == FLOAT4 else None
+        dtypes = {"x1_dtype": code, "x2_dtype": code, "scale_dtype": E8M0, "pertoken_scale_dtype": E8M0}
+        result = torch_npu.npu_quant_matmul(
+            x, w.T, w_scale.transpose(0, 1), pertoken_scale=x_scale, output_dtype=torch.float32, **dtypes
+        )
+        assert_matches(result, left @ right.T, torch.float32)
+
+
+def test_float8_by_blocks():
+    x, w, by_row, by_block = torch.randn(3, 200).to(E4M3), torch.randn(200, 130).to(E4M3), steps(3, 2), steps(2, 2)
+    depth, width = torch.arange(200) // 128, torch.arange(130) // 128
+    exact = (x.double() * by_row[:, depth]) @ (w.double() * by_block[depth][:, width])
+    with npu_emu.use("ascend950"):
+        options = {"pertoken_scale": by_row.npu(), "output_dtype": torch.float32, "group_sizes": [1, 128, 128]}
+        assert_matches(torch_npu.npu_quant_matmul(x.npu(), w.npu(), by_block.npu(), **options), exact, torch.float32)
+        with pytest.raises(RuntimeError, match="x2 tensor and scale tensor's transpose are not same"):
+            torch_npu.npu_quant_matmul(x.npu(), w.npu(), by_block.npu().T, **options)
+
+
+def test_hifloat8_from_quantisation_to_product():
+    x, w, hifloat8 = torch.randn(4, 64).half(), torch.randn(8, 64).half(), torch_npu.hifloat8
+    with npu_emu.use("ascend950"):
+        (a, tokens), (b, scale) = (
+            torch_npu.npu_dynamic_quant(e.npu(), dst_type=hifloat8, dst_type_max=15) for e in (x, w)
+        )
+        result = torch_npu.npu_quant_matmul(
+            a, b.T, scale, pertoken_scale=tokens, x1_dtype=hifloat8, x2_dtype=hifloat8, output_dtype=torch.float32
+        )
+        assert torch.dist(result.cpu(), x.float() @ w.float().T) < 0.06 * (x.float() @ w.float().T).norm()
+
+
+@pytest.mark.parametrize(("nz", "kernel"), [(True, "aclnnQuantMatmulWeightNz"), (False, "aclnnQuantMatmulV5")])
+def test_a_float16_scale_is_refused_as_in_the_field(nz, kernel):
+    a, w = ones(16, 64, dtype=torch.int8), ones(64, 32, dtype=torch.int8)
+    w = torch_npu.npu_format_cast(w, torch_npu.Format.FRACTAL_NZ) if nz else w
+    text = f"(?s){kernel} failed, error code is 161002.*EZ1001.*Tensor scale not implemented for DT_FLOAT16"
+    with pytest.raises(RuntimeError, match=text):
+        torch_npu.npu_quant_matmul(a, w, ones(32), output_dtype=torch.float16)
+    scale = packed(torch.ones(32))
+    for accepted in (ones(32, dtype=torch.float32), ones(32, dtype=torch.bfloat16), scale, scale.view(torch.uint64)):
+        dtype = torch.bfloat16 if accepted.is_floating_point() else torch.float16
+        assert (torch_npu.npu_quant_matmul(a, w, accepted, output_dtype=dtype).cpu() == 64).all()
+
+
+@pytest.mark.parametrize(
+    ("changes", "text"),
+    [
+        (lambda: {"x1": ones(4, 16)}, "Tensor x1 not implemented for DT_FLOAT16"),
+        (lambda: {"x1": ones(4, 8, dtype=torch.int8)}, "x1 is 8, x2 is 16"),
+        (lambda: {"scale": ones(8, dtype=torch.bfloat16)}, "out dtype should be BFLOAT16 or INT32"),
+        (lambda: {"scale": ones(4, dtype=torch.float32)}, "Scale last dim should equal to x2 n dim 8 or 1"),
+        (lambda: {"scale": packed(steps(8)), "output_dtype": torch.bfloat16}, "should be BFLOAT16/FLOAT"),
+        (lambda: {"pertoken_scale": ones(4)}, "pertokenScaleOptional not implemented for DT_FLOAT16"),
+        (lambda: {"pertoken_scale": ones(5, dtype=torch.float32)}, "x1 m dim 4 or 1"),
+        (lambda: {"bias": ones(8)}, "bias dtype should not be FLOAT16"),
+        (lambda: {"bias": ones(1, 8, dtype=torch.int32)}, "Bias dim-num should equal 3 or 1"),
+        (lambda: {"offset": ones(8, dtype=torch.float32)}, "Offset only exists when out dtype is INT8"),
+        (lambda: {"output_dtype": torch.float32}, "Tensor out not implemented for DT_FLOAT,"),
+        (lambda: {"group_sizes": [1, 1]}, "three elements, but got 2"),
+    ],
+)
+def test_quant_matmul_refusals(changes, text):
+    factors = {"x1": ones(4, 16, dtype=torch.int8), "x2": ones(16, 8, dtype=torch.int8)}
+    with pytest.raises(RuntimeError, match=text):
+        torch_npu.npu_quant_matmul(**{**factors, "scale": steps(8).npu(), "output_dtype": torch.float16, **changes()})
+
+
+@few
+@given(sizes, st.integers(5, 12), sizes, halves, st.sampled_from([0, 32]), st.sampled_from([None, False, True]))
+def test_weight_quant_batchmatmul(m, k, n, dtype, group, transposed_int4):
+    k, n = 8 * k, 8 * n
+    x, w, bias = torch.randn(m, k).to(dtype), whole(k, n, top=8), whole(n) / 64
+    rows = torch.arange(k) // (group or k)
+    scale, offset = whole(rows[-1] + 1, n, top=8) / 64, whole(rows[-1] + 1, n, top=4)
+    result = torch_npu.npu_weight_quant_batchmatmul(
+        x.npu(),
+        w.npu() if transposed_int4 is None else int4(w, transposed_int4),
+        scale.to(dtype).npu(),
+        offset.to(dtype).npu(),
+        bias=(bias.half() if dtype == torch.float16 else bias).npu(),
+        antiquant_group_size=group,
+    )
+    assert_matches(result, torch.addmm(bias.double(), x.double(), ((w + offset[rows]) * scale[rows]).double()), dtype)
+
+
+def test_weight_quant_batchmatmul_can_quantise_its_result():
+    x, w, scale, offset = whole(3, 8, top=8), whole(8, 4), steps(4), whole(4, top=9).float()
+    result = torch_npu.npu_weight_quant_batchmatmul(x.half().npu(), w.npu(), ones(1), None, scale.npu(), offset.npu())
+    assert torch.equal(result.cpu(), ((x.double() @ (w * scale).double()).round() + offset).char())
+
+
+@pytest.mark.parametrize(
+    ("changes", "text"),
+    [
+        (lambda: {"x": ones(4, 8)}, "x_k_dim is 8, weight_k_dim is 64"),
+        (lambda: {"antiquant_group_size": 64}, "either 0 or a multiple of 32"),
+        (lambda: {"antiquant_group_size": 32}, "antiquantScale's shape"),
+        (lambda: {"antiquant_scale": steps(8).npu()}, "antiquantScale not implemented for DT_FLOAT,"),
+        (lambda: {"quant_offset": steps(8).npu()}, "cannot exist in isolation"),
+        (lambda: {"bias": ones(8, dtype=torch.bfloat16)}, "bias not implemented for DT_BFLOAT16"),
+    ],
+)
+def test_weight_quant_refusals(changes, text):
+    usual = {"x": ones(4, 64, dtype=torch.bfloat16), "antiquant_scale": ones(8, dtype=torch.bfloat16)}
+    with pytest.raises(RuntimeError, match=text):
+        torch_npu.npu_weight_quant_batchmatmul(**{**usual, "weight": ones(64, 8, dtype=torch.int8), **changes()})
+
+
+@few
+@given(sizes, sizes, sizes, sizes, st.sampled_from([1, 2]), st.booleans())
+def test_transpose_batchmatmul(b, m, k, n, split, tokens_first):
+    x, w = torch.randn(2 * b, m, k), torch.randn(2 * b, k, n)
+    given, perm = (x.transpose(0, 1).contiguous(), [1, 0, 2]) if tokens_first else (x, None)
+    result = torch_npu.npu_transpose_batchmatmul(given.npu(), w.npu(), perm_x1=perm, batch_split_factor=split)
+    exact = torch.einsum("bmk,bkn->mbn", x.double(), w.double())
+    assert_matches(result, exact if split == 1 else torch.stack([e.flatten(1) for e in exact.chunk(2, 1)]), x.dtype)
+
+
+def test_transpose_batchmatmul_refusals():
+    x, w = ones(2, 3, 16), ones(2, 16, 16)
+    with pytest.raises(RuntimeError, match="the perm of y should be"):
+        torch_npu.npu_transpose_batchmatmul(x, w, perm_y=[0, 1, 2])
+    with pytest.raises(RuntimeError, match="are not equal"):
+        torch_npu.npu_transpose_batchmatmul(x, w.float())
+    with pytest.raises(RuntimeError, match="When x2 is transposed"):
+        torch_npu.npu_transpose_batchmatmul(x, w, perm_x2=[0, 2, 1])
+    with npu_emu.use("ascend950"):
+        assert torch_npu.npu_transpose_batchmatmul(ones(2, 3, 16), ones(2, 8, 16), perm_x2=[0, 2, 1]).shape == (3, 2, 8)
+
+
+def by_rows(x, weight, counts, **options):
+    """As the expert layers of clients call it, with the optional tensors put in lists."""
+    lists = {name: [value.npu()] if torch.is_tensor(value) else value for name, value in options.items()}
+    usual = {"group_list": torch.as_tensor(counts).npu(), "split_item": 2, "group_type": 0, "group_list_type": 1}
+    return torch_npu.npu_grouped_matmul([x.npu()], [weight.npu()], **usual | lists)[0]
+
+
+def owners(counts):
+    return torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+
+
+def routed(x, weight, counts):
+    return torch.einsum("mk,mkn->mn", x.double(), weight.double()[owners(counts)])
+
+
+@few
+@given(counts, sizes, sizes, st.sampled_from([0, 1, 2]))
+def test_grouped_rows(counts, k, n, list_type):
+    x, w, bias = torch.randn(sum(counts), k), torch.randn(len(counts), n, k).mT, torch.randn(len(counts), n)
+    pairs = sorted(enumerate(counts), key=lambda pair: pair[1] == 0)
+    listed = [torch.tensor(counts).cumsum(0), counts, pairs][list_type]
+    result = by_rows(x, w, listed, bias=bias, group_list_type=list_type)
+    assert_matches(result, routed(x, w, counts) + bias[owners(counts)], torch.float32)
+
+
+@few
+@given(counts, sizes, sizes)
+def test_lists_of_tensors_agree_with_one(counts, k, n):
+    x, w = torch.randn(sum(counts), k).half(), torch.randn(len(counts), k, n).half()
+    pieces, weights, ends = list(x.npu().split(counts)), list(w.npu()), torch.tensor(counts).cumsum(0)
+    for results, count in (
+        (torch_npu.npu_grouped_matmul(pieces, weights, group_type=-1), len(counts)),
+        (torch_npu.npu_grouped_matmul(pieces, weights, group_type=0, split_item=2), 1),
+        (torch_npu.npu_grouped_matmul([x.npu()], weights, group_list=ends.npu(), group_type=0, split_item=3), 1),
+        (torch_npu.npu_grouped_matmul([x.npu()], weights, group_list=ends.tolist(), split_item=1), len(counts)),
+        (torch_npu.npu_grouped_matmul([x.npu()], weights, group_list=ends.tolist(), split_item=3), 1),
+    ):
+        assert len(results) == count
+        assert_matches(torch.cat(results), routed(x, w, counts), torch.float16)
+
+
+@few
+@given(counts, sizes, sizes)
+def test_the_backward_pass_that_clients_write_gives_the_true_gradients(counts, k, n):
+    x, w = torch.randn(sum(counts), k, requires_grad=True), torch.randn(len(counts), k, n, requires_grad=True)
+    upstream = torch.randn(sum(counts), n)
+    x_grad, w_grad = torch.autograd.grad(routed(x, w, counts), (x, w), upstream.double())
+    with torch.no_grad():
+        assert_matches(by_rows(upstream, w.mT, counts), x_grad.double(), x.dtype)
+        assert_matches(by_rows(x.npu().T, upstream, counts, group_type=2, split_item=3), w_grad.double(), x.dtype)
+
+
+def test_the_operator_itself_passes_no_gradient():
+    weight = torch.ones(2, 4, 4, device="npu", requires_grad=True)
+    with pytest.warns(UserWarning, match="an autograd kernel was not registered"):
+        by_rows(torch.ones(3, 4), weight, [1, 2]).sum().backward()
+    assert weight.grad is None
+
+
+@pytest.mark.parametrize(
+    ("act_type", "activation"),
+    [(0, lambda y: y), (1, torch.relu), (2, lambda y: functional.gelu(y, approximate="tanh")), (5, functional.silu)],
+)
+def test_grouped_int8(act_type, activation):
+    counts, bias = [2, 0, 3], whole(3, 6, dtype=torch.int32)
+    x, w, scale, tokens = whole(5, 16, top=20), whole(3, 16, 6, top=20), steps(3, 6), torch.rand(5)
+    nz = torch_npu.npu_format_cast(w.npu(), torch_npu.Format.FRACTAL_NZ)
+    options = {"bias": bias, "per_token_scale": tokens, "act_type": act_type}
+    result = by_rows(x, nz, counts, scale=scale.bfloat16(), output_dtype=torch.bfloat16, **options)
+    sums = routed(x, w, counts) + bias[owners(counts)]
+    assert_matches(result, activation(sums * scale[owners(counts)] * tokens[:, None]), torch.bfloat16)
+    assert torch.equal(by_rows(x, w, counts, bias=bias, output_dtype=torch.int32).cpu(), sums.int())
+    requantised = by_rows(x, w, counts, bias=bias, scale=packed(scale)).cpu()
+    assert torch.equal(requantised, (sums * scale[owners(counts)]).round().char())
+
+
+def test_grouped_int4_weights():
+    counts, half = [2, 3], torch.float16
+    w, scale, tokens = whole(2, 512, 8, top=8), steps(2, 2, 8), torch.rand(5, 1)
+    weight = (w.view(2, 2, 256, 8) * scale[:, :, None]).view(2, 512, 8)
+    x = torch.randn(5, 512).half()
+    assert_matches(by_rows(x, int4(w), counts, antiquant_scale=scale.half()), routed(x, weight, counts), half)
+    x, options = whole(5, 512, top=8), {"scale": packed(scale), "per_token_scale": tokens, "output_dtype": half}
+    exact = routed(x, weight, counts) * tokens
+    assert_matches(by_rows(int4(x), int4(w), counts, **options), exact, half)
+    assert_matches(by_rows(x, int4(w), counts, bias=8 * weight.sum(1), **options), exact, half)
+    scale, zeros = scale[:, :1].contiguous(), whole(2, 1, 8, top=3)
+    options |= {"scale": packed(scale), "offset": zeros * scale, "bias": 8 * (w * scale).sum(1)}
+    assert_matches(by_rows(x, int4(w), counts, **options), routed(x, (w + zeros) * scale, counts) * tokens, half)
+
+
+MX = {"scale_dtype": E8M0, "per_token_scale_dtype": E8M0, "output_dtype": torch.float32}
+
+
+@pytest.mark.parametrize(("left_type", "right_type"), [(E4M3, E4M3), (FLOAT4, FLOAT4), (E4M3, FLOAT4)])
+def test_grouped_mx(left_type, right_type):
+    with npu_emu.use("ascend950"):
+        x, x_scale, left = mx(torch.randn(5, 96), left_type)
+        w, w_scale, right = mx(torch.randn(2, 6, 96), right_type)
+        scale = {"scale" if left_type == right_type else "antiquant_scale": w_scale.transpose(1, 2)}
+        codes = {
+            name: FLOAT4 for name, each in (("x_dtype", left_type), ("weight_dtype", right_type)) if each == FLOAT4
+        }
+        result = by_rows(x, w.mT, [2, 3], per_token_scale=x_scale, **scale, **codes, **MX)
+        assert_matches(result, routed(left, right.mT, [2, 3]), torch.float32)
+
+
+def test_mx_scales_start_afresh_with_each_stretch_of_the_sum():
+    counts = [70, 0, 110]
+    with npu_emu.use("ascend950"):
+        sides, ends = [], torch.tensor(counts).cumsum(0).int().npu()
+        for matrix in (torch.randn(180, 4).bfloat16(), torch.randn(180, 6).bfloat16()):
+            values = [mx(part, E4M3, 0)[2] if len(part) else part.double() for part in matrix.split(counts)]
+            sides.append((*torch_npu.npu_grouped_dynamic_mx_quant(matrix.npu(), ends, dst_type=E4M3), values))
+        check_fake(torch.ops.npu.npu_grouped_dynamic_mx_quant, matrix.npu(), ends)
+        (x, x_scale, lefts), (w, w_scale, rights) = sides
+        result = by_rows(x.T, w, counts, group_type=2, scale=w_scale, per_token_scale=x_scale.transpose(0, 1), **MX)
+        assert_matches(result, torch.stack([a.T @ b for a, b in zip(lefts, rights, strict=True)]), torch.float32)
+
+
+@few
+@given(counts, sizes, sizes)
+def test_grouped_matmul_swiglu_quant(counts, k, n):
+    x, w = whole(sum(counts), 16 * k, top=9), whole(len(counts), 16 * k, 32 * n, top=9)
+    scale, tokens = steps(len(counts), 32 * n), torch.rand(sum(counts)) + 0.5
+    nz = torch_npu.npu_format_cast(w.npu(), torch_npu.Format.FRACTAL_NZ)
+    arguments = x.npu(), [nz], [scale.npu()], tokens.npu(), torch.tensor(counts).npu()
+    y, step = (each.cpu() for each in torch.ops.npu.npu_grouped_matmul_swiglu_quant_v2(*arguments, group_list_type=1))
+    wide = routed(x, w * scale[:, None], counts) * tokens[:, None]
+    exact = wide[:, : 16 * n] * wide[:, 16 * n :] / (1 + (-wide[:, : 16 * n]).exp())
+    assert_matches(step, exact.abs().amax(1) / 127, torch.float32)
+    assert (y - exact / step[:, None]).abs().max() < 0.501
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2], [0, 2, 1]])
+def test_transpose_quant_batchmatmul(order):
+    with npu_emu.use("ascend950"):
+        x, x_scale, left = mx(torch.randn(3, 2, 128), E4M3)
+        w, w_scale, right = mx(torch.randn(2, 128, 5).permute(order).contiguous(), E4M3, order[1])
+        options = {"x1_scale": x_scale, "x2_scale": w_scale, "perm_x2": order, "group_sizes": [0, 0, 32]}
+        result = torch_npu.npu_transpose_quant_batchmatmul(x, w, torch.bfloat16, **options)
+        assert_matches(result, torch.einsum("mbk,bkn->mbn", left, right.permute(order)), torch.bfloat16)
+        with pytest.raises(RuntimeError, match="x1Scale must be"):
+            torch_npu.npu_transpose_quant_batchmatmul(x, w, torch.bfloat16, **options | {"x1_scale": None})
+
+
+def test_sizes_given_as_running_totals_leave_a_finding():
+    with npu_emu.record() as found:
+        by_rows(torch.ones(5, 4), torch.ones(2, 4, 4), [3, 5], group_list_type=0)
+        assert not found
+        by_rows(torch.ones(5, 4), torch.ones(2, 4, 4), [3, 2], group_list_type=0)
+    assert [finding.kind for finding in found] == ["unverified"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "text"),
+    [
+        (lambda: {"group_type": None}, "Requires manual passing group_type"),
+        (lambda: {"group_type": 1}, "The group type must be -1, 0 or 2"),
+        (lambda: {"split_item": 4}, "Invalid value of split_item"),
+        (lambda: {"split_item": 0}, "separated y cases do not support"),
+        (lambda: {"counts": torch.tensor([2, 2], dtype=torch.int32)}, "Only int64 is supported for groupList"),
+        (lambda: {"counts": [1, 1, 2]}, "should be equal to weight dim 0 2"),
+        (lambda: {"x": ones(4, 8)}, "no matching xDtype and weightDtype"),
+        (lambda: {"x": ones(8, 4, dtype=torch.bfloat16).T}, "x can not be transposed"),
+        (lambda: {"x": ones(4, 6, dtype=torch.bfloat16)}, "k dim value of x and weight is not matched"),
+        (lambda: {"weight": ones(8, 8, dtype=torch.bfloat16), "group_type": 2}, "x should be transposed"),
+        (lambda: {"bias": ones(2, 8, dtype=torch.bfloat16)}, "bias not implemented for DT_BFLOAT16"),
+        (lambda: {"scale": steps(2, 8)}, "scale must be nullptr"),
+        (lambda: {"act_type": 1}, "non quant case dose not support activation"),
+    ],
+)
+def test_grouped_refusals(changes, text):
+    usual = {"x": ones(4, 8, dtype=torch.bfloat16), "weight": ones(2, 8, 8, dtype=torch.bfloat16), "counts": [2, 2]}
+    with pytest.raises(RuntimeError, match=text):
+        by_rows(**usual | changes())
+
+
+def test_fake_kernels():
+    ops, listed, x = torch.ops.npu, torch.tensor([2, 3]).npu(), ones(5, 64)
+    a, w = whole(5, 64).npu(), whole(64, 16, top=8)
+    check_fake(ops.npu_quant_matmul, a, w.npu(), steps(16).npu())
+    check_fake(ops.npu_quant_matmul, int4(a.cpu()), int4(w, True), packed(steps(16)), output_dtype=torch.float16)
+    check_fake(ops.npu_weight_quant_batchmatmul, x, int4(w), ones(2, 16), antiquant_group_size=32)
+    check_fake(ops.npu_transpose_batchmatmul, ones(4, 3, 16), ones(4, 16, 8), batch_split_factor=2)
+    options = {"group_list": listed, "split_item": 3, "group_list_type": 1}
+    stacked = int4(torch.stack([w, w]))
+    check_fake(ops.npu_grouped_matmul, [x], [stacked], antiquant_scale=[ones(2, 16)], group_type=0, **options)
+    check_fake(ops.npu_grouped_matmul, [x.T], [ones(5, 8)], group_type=2, **options)
+    check_fake(ops.npu_grouped_matmul, [x.T], [ones(2, 8), ones(3, 4)], group_type=2, **options | {"split_item": 0})
+    check_fake(ops.npu_grouped_matmul, [x, ones(2, 3, 8)], [ones(64, 4), ones(8, 2)], group_type=-1)
+    check_fake(ops.npu_grouped_matmul, [x], [ones(64, 4), ones(64, 2)], group_list=[2, 5], split_item=1)
+    scales = [steps(2, 16).npu()], steps(5).npu()
+    check_fake(ops.npu_grouped_matmul_swiglu_quant_v2, a, [whole(2, 64, 16).npu()], *scales, listed, group_list_type=1)
+    with npu_emu.use("ascend950"):
+        x, w, by_row = ones(3, 2, 512, dtype=E4M3), ones(2, 512, 128, dtype=E4M3), steps(3).npu()
+        check_fake(ops.npu_transpose_quant_batchmatmul, x, w, torch.half, x1_scale=by_row, x2_scale=steps(128).npu())
+        (y, codes), dtypes = torch_npu.npu_dynamic_mx_quant(ones(5, 128)), {"x1_dtype": FLOAT4, "x2_dtype": FLOAT4}
+        dtypes |= {"scale_dtype": E8M0, "pertoken_scale_dtype": E8M0, "output_dtype": torch.bfloat16}
+        check_fake(ops.npu_quant_matmul, y, y.T, codes.transpose(0, 1), pertoken_scale=codes, **dtypes)
