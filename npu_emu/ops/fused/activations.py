@@ -27,7 +27,8 @@ def _halves(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 
 @fused("npu_fast_gelu", "fast_gelu", gradients=["self"])
 def fast_gelu(x: Tensor) -> Tensor:
-    return rounded(wide(x) * torch.sigmoid(_FAST_GELU_SLOPE * wide(x)), x)
+    values = wide(x)
+    return rounded(values * torch.sigmoid(_FAST_GELU_SLOPE * values), x)
 
 
 @fused("npu_fast_gelu_backward")

@@ -47,6 +47,12 @@ def interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return rotary_mul(x, cos, sin, "interleave-half")
 
 
+def _turn_leading(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
+    """Features beyond the width of the tables pass through."""
+    width = cos.shape[-1]
+    return torch.cat([rotary_mul(x[..., :width], cos, sin, mode), x[..., width:]], -1).contiguous()
+
+
 def _like_query_and_key(query: Tensor, key: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return query.new_empty(query.shape), key.new_empty(key.shape)
 
@@ -56,7 +62,7 @@ def apply_rotary_pos_emb(
     query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, layout: str, mode: str
 ) -> tuple[Tensor, Tensor]:
     """As on the chip, it overwrites `query` and `key`, although the schema does not say so. The results are copies."""
-    results = rotary_mul(query, cos, sin, mode), rotary_mul(key, cos, sin, mode)
+    results = _turn_leading(query, cos, sin, mode), _turn_leading(key, cos, sin, mode)
     query.copy_(results[0])
     key.copy_(results[1])
     return results
@@ -85,7 +91,7 @@ def mrope(
     rotary_mode: str | None,
     cache_mode: str | None,
 ) -> tuple[Tensor, Tensor]:
-    width, mode = cos_sin_cache.shape[1], rotary_mode or "half"
+    mode = rotary_mode or "half"
     table = torch.embedding(cos_sin_cache, torch.atleast_2d(positions))
     if mrope_section and any(mrope_section):
         rows = torch.tensor(_rows_of_frequencies(mrope_section, cache_mode == "interleave") * 2)
@@ -94,9 +100,5 @@ def mrope(
         (each.repeat(1, 2) if mode == "half" else each.repeat_interleave(2, 1))[:, None]
         for each in table[0].chunk(2, 1)
     )
-
-    def embedded(x: Tensor) -> Tensor:
-        heads = x.unflatten(1, (-1, head_size))
-        return torch.cat([rotary_mul(heads[..., :width], cos, sin, mode), heads[..., width:]], -1).flatten(1)
-
-    return embedded(query), embedded(key)
+    query, key = (_turn_leading(x.unflatten(1, (-1, head_size)), cos, sin, mode).flatten(1) for x in (query, key))
+    return query, key

@@ -106,4 +106,4 @@ def gelu_mul(c: Contract) -> None:
     _splits_in_two(c, "input", -1)
     rank(c, "input", 2, 8, tiling=True)
     size, limit = c["input"].shape[-1], c.fact("max_width")
-    c.require(not limit or size <= int(limit), f"The last axis must be at most {limit}, but is {size}.", tiling=True)
+    c.require(not limit or size <= int(limit), f"Last dim size should be no more than {limit}.", tiling=True)

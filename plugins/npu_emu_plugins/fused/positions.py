@@ -107,12 +107,15 @@ def apply_rotary_pos_emb(c: Contract) -> None:
     _among(c, "layouts", layout, "layout")
     for name in ("query", "key", "cos"):
         rank(c, name, len(layout), len(layout), tiling=True)
-    _among(c, "head_sizes", query.shape[-1], "The last dim")
-    _head_size(c, query.shape[-1], mode)
+    _among(c, "modes", mode, "rotaryMode")
+    c.require(c.fact("takes_empty") or (query.numel() and c["key"].numel()), "input can not be empty.", tiling=True)
+    for size in (query.shape[-1], width := c["cos"].shape[-1]):
+        _among(c, "head_sizes", size, "The last dim")
+        _head_size(c, size, mode)
     heads = layout.index("N")
     before, after = query.shape[:heads], query.shape[heads + 1 :]
     shape(c, "key", [*before, *c["key"].shape[heads : heads + 1], *after], tiling=True)
-    table, batch = [*before, 1, *after], layout.find("B")
+    table, batch = [*before, 1, *after[:-1], min(width, query.shape[-1])], layout.find("B")
     if batch >= 0 and c.fact("shared_tables") and c["cos"].shape[batch] == 1:
         table[batch] = 1
     shape(c, "cos", table, tiling=True)

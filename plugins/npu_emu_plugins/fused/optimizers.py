@@ -1,0 +1,30 @@
+"""What the chip refuses in optimiser steps."""
+
+from __future__ import annotations
+
+from ._agreement import same_dtype, shape
+from ._contract import Contract, constraints
+
+
+def _like_the_weights(c: Contract, *names: str) -> None:
+    if c.profile.legacy_kernels:
+        c.kernel = c.kernel.removeprefix("aclnn")
+    same_dtype(c, "var", *names)
+    for name in names:
+        shape(c, name, c["var"].shape)
+
+
+@constraints("npu_apply_adam_w.out", kernel="aclnnApplyAdamW", source="hicann/ops-nn: optim/apply_adam_w")
+def apply_adam_w(c: Contract) -> None:
+    """the gradient and moments are like the weights, and amsgrad needs max_grad_norm"""
+    _like_the_weights(c, "m", "v", "grad", *["max_grad_norm"] * bool(c["amsgrad"]))
+    if c["amsgrad"]:
+        name = "max_grad_norm" if c.profile.legacy_kernels else "max_gard_norm"
+        c.check(c["max_grad_norm"] is not None, f"if amsgrad is true, {name} input must be entered")
+        c.doubt(not c.profile.legacy_kernels, "op-plugin notes that the operator supports only amsgrad=False.")
+
+
+@constraints("npu_apply_adam.out", kernel="aclnnApplyAdam", source="Ascend/op-plugin: ApplyAdamKernelNpuOpApi.cpp")
+def apply_adam(c: Contract) -> None:
+    """the gradient and moments are like the weights"""
+    _like_the_weights(c, "m", "v", "grad")

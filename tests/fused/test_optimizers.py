@@ -1,0 +1,54 @@
+import pytest
+import torch
+import torch_npu
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import npu_emu
+from fused_formulas import check_fakes, ones, shapes
+
+SCALARS = 0.5, 0.5, 0.1, 0.01, 0.9, 0.99, 1e-8
+
+
+def started(shape):
+    var = torch.randn(shape)
+    return var.double(), (var.npu(), torch.zeros(shape).npu(), torch.zeros(shape).npu())
+
+
+@settings(max_examples=10)
+@given(shapes(), st.booleans(), st.booleans())
+def test_adam_w_follows_torch(shape, amsgrad, maximize):
+    with npu_emu.use("ascend950"):
+        exact, state = started(shape)
+        optimizer = torch.optim.AdamW([exact], 0.1, (0.9, 0.5), 1e-3, 0.2, amsgrad, maximize=maximize)
+        peak = torch.zeros_like(state[2])
+        for step in range(4):
+            exact.grad = torch.randn(shape).double()
+            optimizer.step()
+            scalars = 0.9**step, 0.5**step, 0.1, 0.2, 0.9, 0.5, 1e-3
+            torch_npu.npu_apply_adam_w(*scalars, exact.grad.float().npu(), peak, amsgrad, maximize, out=state)
+            peak = peak.maximum(state[2])
+        torch.testing.assert_close(state[0].cpu(), exact.float())
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_first_step_of_adam(nesterov):
+    (exact, state), grad = started([5]), torch.randn(5)
+    torch_npu.npu_apply_adam(0.9, 0.5, 0.1, 0.9, 0.5, 0.0, grad.npu(), False, nesterov, out=state)
+    wanted = exact.float() - 0.1 * grad.sign() * (1.9 if nesterov else 1), 0.1 * grad, 0.5 * grad**2
+    torch.testing.assert_close(state, wanted, check_device=False)
+
+
+def test_fake():
+    x = torch.rand(3, 4)
+    check_fakes(torch.ops.npu.npu_apply_adam_w.out, *SCALARS, x, None, False, False, var=x, m=x, v=x)
+
+
+def test_refusals():
+    state = ones(4), ones(4), ones(4)
+    with pytest.raises(RuntimeError, match="npu_apply_adam_w is not implemented for Tensor"):
+        torch_npu.npu_apply_adam_w(*SCALARS, ones(4), None, False, False)
+    with pytest.raises(RuntimeError, match="if amsgrad is true"):
+        torch_npu.npu_apply_adam_w(*SCALARS, ones(4), None, True, False, out=state)
+    with pytest.raises(RuntimeError, match="shape of grad"):
+        torch_npu.npu_apply_adam_w(*SCALARS, ones(1), None, False, False, out=state)
