@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from npu_emu.ops.fused.precision import widened
 from npu_emu.ops.fused.registry import fused
-from npu_emu.ops.fused.rounding import rounded, wide
+from npu_emu.ops.fused.rounding import rounded
 
 _FAST_GELU_SLOPE = 1.702
 _APPROXIMATIONS = ("none", "tanh")
@@ -22,34 +23,34 @@ def _swish_backward(grad: Tensor, x: Tensor) -> Tensor:
 
 def _halves(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     half = x.shape[dim] // 2
-    return wide(x.narrow(dim, 0, half)), wide(x.narrow(dim, half, half))
+    return widened(x.narrow(dim, 0, half)), widened(x.narrow(dim, half, half))
 
 
 @fused("npu_fast_gelu", "fast_gelu", gradients=["self"])
 def fast_gelu(x: Tensor) -> Tensor:
-    values = wide(x)
+    values = widened(x)
     return rounded(values * torch.sigmoid(_FAST_GELU_SLOPE * values), x)
 
 
 @fused("npu_fast_gelu_backward")
 def fast_gelu_backward(grad: Tensor, x: Tensor) -> Tensor:
-    return rounded(_swish_backward(wide(grad), _FAST_GELU_SLOPE * wide(x)), x)
+    return rounded(_swish_backward(widened(grad), _FAST_GELU_SLOPE * widened(x)), x)
 
 
 @fused("npu_gelu", gradients=["self"])
 def gelu(x: Tensor, *, approximate: str) -> Tensor:
-    return rounded(F.gelu(wide(x), approximate=approximate), x)
+    return rounded(F.gelu(widened(x), approximate=approximate), x)
 
 
 @fused("npu_gelu_backward")
 def gelu_backward(grad: Tensor, x: Tensor, *, approximate: str) -> Tensor:
-    result = torch.ops.aten.gelu_backward(*torch.broadcast_tensors(wide(grad), wide(x)), approximate=approximate)
+    result = torch.ops.aten.gelu_backward(*torch.broadcast_tensors(widened(grad), widened(x)), approximate=approximate)
     return result.to(torch.result_type(grad, x)).contiguous()
 
 
 @fused("npu_silu", gradients=["self"])
 def silu(x: Tensor) -> Tensor:
-    return rounded(F.silu(wide(x)), x)
+    return rounded(F.silu(widened(x)), x)
 
 
 @fused("npu_silu_")
@@ -59,7 +60,7 @@ def silu_(x: Tensor) -> Tensor:
 
 @fused("npu_mish", gradients=["self"])
 def mish(x: Tensor) -> Tensor:
-    return rounded(F.mish(wide(x)), x)
+    return rounded(F.mish(widened(x)), x)
 
 
 @fused("npu_swiglu", gradients=["self"])
@@ -71,7 +72,7 @@ def swiglu(x: Tensor, dim: int) -> Tensor:
 @fused("npu_swiglu_backward")
 def swiglu_backward(grad: Tensor, x: Tensor, dim: int) -> Tensor:
     gate, linear = _halves(x, dim)
-    return rounded(torch.cat([_swish_backward(wide(grad) * linear, gate), wide(grad) * F.silu(gate)], dim), x)
+    return rounded(torch.cat([_swish_backward(widened(grad) * linear, gate), widened(grad) * F.silu(gate)], dim), x)
 
 
 @fused("npu_clipped_swiglu")
@@ -80,7 +81,7 @@ def clipped_swiglu(
 ) -> Tensor:
     """Rows beyond the groups, which the chip leaves unwritten, are zero."""
     dim %= x.dim()
-    gate, linear = wide(x).unflatten(dim, (-1, 2)).unbind(dim + 1) if interleaved else _halves(x, dim)
+    gate, linear = widened(x).unflatten(dim, (-1, 2)).unbind(dim + 1) if interleaved else _halves(x, dim)
     gate = gate.clamp(max=limit)
     y = gate * torch.sigmoid(alpha * gate) * (linear.clamp(-limit, limit) + bias)
     if group_index is not None:
@@ -100,8 +101,8 @@ def geglu(x: Tensor, dim: int, approximate: int, activate_left: bool) -> tuple[T
 def geglu_grad(grad: Tensor, x: Tensor, activated: Tensor, dim: int, approximate: int, activate_left: bool) -> Tensor:
     order = 1 if activate_left else -1
     gate, linear = _halves(x, dim)[::order]
-    of_gate = gelu_backward(wide(grad) * linear, gate, approximate=_APPROXIMATIONS[approximate])
-    return rounded(torch.cat([of_gate, wide(grad) * wide(activated)][::order], dim), x)
+    of_gate = gelu_backward(widened(grad) * linear, gate, approximate=_APPROXIMATIONS[approximate])
+    return rounded(torch.cat([of_gate, widened(grad) * widened(activated)][::order], dim), x)
 
 
 @fused("npu_gelu_mul")

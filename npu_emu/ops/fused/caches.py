@@ -11,8 +11,9 @@ from torch import Tensor
 from npu_emu import findings
 from npu_emu.ops.fused.norms import root_mean_square_norm
 from npu_emu.ops.fused.positions import interleave_rope
+from npu_emu.ops.fused.precision import widened
 from npu_emu.ops.fused.registry import fused
-from npu_emu.ops.fused.rounding import rounded, wide
+from npu_emu.ops.fused.rounding import rounded
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NZ_BYTES = 32
@@ -194,10 +195,13 @@ def kv_rmsnorm_rope_cache(
     """Offsets are not emulated. Without `is_output_kv` the last two results, unwritten on the chip, are zero."""
     normed, _ = root_mean_square_norm(kv[..., : len(gamma)], gamma, epsilon)
     if v is None:
-        key, value = interleave_rope(wide(kv[..., len(gamma) :]), cos, sin), normed
+        key, value = interleave_rope(widened(kv[..., len(gamma) :]), cos, sin), normed
     else:
         rope = cos.shape[3]
-        key, value = torch.cat([interleave_rope(normed[..., :rope], cos, sin), normed[..., rope:]], -1), wide(v).clone()
+        key, value = (
+            torch.cat([interleave_rope(normed[..., :rope], cos, sin), normed[..., rope:]], -1),
+            widened(v).clone(),
+        )
     _store_latent(k_cache, key, index, k_rope_scale, cache_mode)
     _store_latent(ckv_cache, value, index, c_kv_scale, cache_mode)
     if not is_output_kv:

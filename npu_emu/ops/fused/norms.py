@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from npu_emu.ops.fused.precision import widened
 from npu_emu.ops.fused.registry import fused
-from npu_emu.ops.fused.rounding import rounded, wide
+from npu_emu.ops.fused.rounding import rounded
 
 
 def _axes(gamma: Tensor) -> list[int]:
@@ -15,9 +16,9 @@ def _axes(gamma: Tensor) -> list[int]:
 
 def root_mean_square_norm(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     """The unrounded result over the axes that `gamma` covers, and the reciprocal of the root."""
-    x = wide(x)
+    x = widened(x)
     rstd = torch.rsqrt(x.square().mean(_axes(gamma), keepdim=True) + epsilon)
-    return x * rstd * wide(gamma), rstd.contiguous()
+    return x * rstd * widened(gamma), rstd.contiguous()
 
 
 @fused("npu_rms_norm", gradients=["self", "gamma"])
@@ -29,19 +30,19 @@ def rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
 @fused("npu_rms_norm_backward")
 def rms_norm_backward(dy: Tensor, x: Tensor, gamma: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor]:
     rstd = rstd.reshape(*x.shape[: x.dim() - gamma.dim()], *[1] * gamma.dim())
-    unit, scaled = wide(x) * rstd, wide(dy) * wide(gamma)
+    unit, scaled = widened(x) * rstd, widened(dy) * widened(gamma)
     dx = (scaled - unit * (scaled * unit).mean(_axes(gamma), keepdim=True)) * rstd
-    return rounded(dx, x), (wide(dy) * unit).sum_to_size(gamma.shape).contiguous()
+    return rounded(dx, x), (widened(dy) * unit).sum_to_size(gamma.shape).contiguous()
 
 
 @fused("npu_gemma_rms_norm")
 def gemma_rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    return rms_norm(x, 1 + wide(gamma), epsilon)
+    return rms_norm(x, 1 + widened(gamma), epsilon)
 
 
 @fused("npu_add_rms_norm")
 def add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    total = wide(x1) + wide(x2)
+    total = widened(x1) + widened(x2)
     y, rstd = root_mean_square_norm(total, gamma, epsilon)
     return rounded(y, x1), rstd, rounded(total, x1)
 

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_emu.ops.fused.precision import widened
 from npu_emu.ops.fused.registry import fused
-from npu_emu.ops.fused.rounding import rounded, wide
+from npu_emu.ops.fused.rounding import rounded
 
 
 def _quarter_turn(x: Tensor, mode: str) -> Tensor:
     """Turns each pair of features (a, b) into (-b, a). The mode says how far apart a pair lies."""
-    size = x.shape[-1]
-    gap = 1 if mode == "interleave" else size // (4 if mode == "quarter" else 2)
-    first, second = x.unflatten(-1, (-1, 2, gap)).unbind(-2) if size else (x[..., None], x[..., None])
-    return torch.stack([-second, first], -2).flatten(-3)
+    if mode == "interleave":
+        return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+    parts = x.tensor_split(4 if mode == "quarter" else 2, -1)
+    return torch.cat([part for a, b in zip(parts[::2], parts[1::2], strict=True) for part in (-b, a)], -1)
 
 
 def _arranged(x: Tensor, mode: str) -> Tensor:
@@ -26,7 +27,7 @@ def _arranged(x: Tensor, mode: str) -> Tensor:
 
 @fused("npu_rotary_mul", gradients=["self", "r1", "r2"])
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, mode: str, rotate: Tensor | None = None) -> Tensor:
-    features = _arranged(wide(x), mode)
+    features = _arranged(widened(x), mode)
     turned = _quarter_turn(features, mode) if rotate is None else features @ rotate.to(features.dtype)
     # torch_npu rounds the tables to the dtype of x first.
     return rounded(features * cos.to(x.dtype) + turned * sin.to(x.dtype), x)
@@ -34,7 +35,7 @@ def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, mode: str, rotate: Tensor | 
 
 @fused("npu_rotary_mul_backward")
 def rotary_mul_backward(grad: Tensor, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> tuple[Tensor, Tensor, Tensor]:
-    grad, features = wide(grad.to(x.dtype)), _arranged(wide(x), mode)
+    grad, features = widened(grad.to(x.dtype)), _arranged(widened(x), mode)
     dx = grad * cos.to(x.dtype) - _quarter_turn(grad * sin.to(x.dtype), mode)
     if mode == "interleave-half":
         dx = dx.unflatten(-1, (2, -1)).mT.flatten(-2)

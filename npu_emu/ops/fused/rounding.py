@@ -1,13 +1,8 @@
-"""Kernels compute in float32 and round once. Given float64 they keep it, so that `gradcheck` can run on them."""
+"""How a result that was computed in float32 is stored."""
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
-
-
-def wide(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def rounded(result: Tensor, like: Tensor) -> Tensor:

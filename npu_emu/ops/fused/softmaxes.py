@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from npu_emu.ops.fused.precision import widened
 from npu_emu.ops.fused.registry import fused
-from npu_emu.ops.fused.rounding import rounded, wide
+from npu_emu.ops.fused.rounding import rounded
 
 _MASKED = -10000.0  # finite, so a row that is masked throughout comes out uniform
 
@@ -17,15 +18,15 @@ def _hidden(x: Tensor, mask: Tensor, fixed_triu_mask: bool) -> Tensor:
 
 @fused("npu_scaled_masked_softmax", gradients=["x"])
 def scaled_masked_softmax(x: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool) -> Tensor:
-    return rounded((wide(x) * scale).masked_fill(_hidden(x, mask, fixed_triu_mask), _MASKED).softmax(-1), x)
+    return rounded((widened(x) * scale).masked_fill(_hidden(x, mask, fixed_triu_mask), _MASKED).softmax(-1), x)
 
 
 @fused("npu_scaled_masked_softmax_backward")
 def scaled_masked_softmax_backward(
     grad: Tensor, y: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool
 ) -> Tensor:
-    weighted = wide(grad) * wide(y)
-    dx = (weighted - wide(y) * weighted.sum(-1, keepdim=True)) * scale
+    weighted = widened(grad) * widened(y)
+    dx = (weighted - widened(y) * weighted.sum(-1, keepdim=True)) * scale
     return rounded(dx.masked_fill(_hidden(y, mask, fixed_triu_mask), 0), grad)
 
 
@@ -52,7 +53,7 @@ def cross_entropy_loss(
     return_zloss: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The z-loss, which the chip does not compute either, is not emulated."""
-    log_prob = wide(x).log_softmax(1)
+    log_prob = widened(x).log_softmax(1)
     chosen, weights, counted, shares = _class_weights(log_prob, target, weight, ignore_index, label_smoothing)
     loss = -log_prob.gather(1, chosen)[:, 0] * weights * (1 - label_smoothing)
     if label_smoothing:
@@ -77,10 +78,10 @@ def cross_entropy_loss_backward(
     zloss_scale: float,
 ) -> Tensor:
     """The z-loss is not emulated."""
-    log_prob = wide(log_prob)
+    log_prob = widened(log_prob)
     chosen, weights, counted, shares = _class_weights(log_prob, target, weight, ignore_index, label_smoothing)
     wanted = (counted[:, None] * shares).scatter_add(1, chosen, weights[:, None] * (1 - label_smoothing))
-    factor = wide(grad).reshape(-1, 1) / (weights.sum() if reduction == "mean" else 1)
+    factor = widened(grad).reshape(-1, 1) / (weights.sum() if reduction == "mean" else 1)
     return rounded((log_prob.exp() * wanted.sum(1, keepdim=True) - wanted) * factor, grad)
 
 
@@ -92,7 +93,7 @@ def top_k_top_p(logits: Tensor, p: Tensor | None, k: Tensor | None) -> Tensor:
         lowest_kept = (size - k.long()).where((k > 0) & (k < size), 0)
         ascending = ascending.masked_fill(ascending < ascending.gather(1, lowest_kept[:, None]), -torch.inf)
     if p is not None:
-        dropped = wide(ascending).softmax(-1).cumsum(-1) <= 1 - wide(p)[:, None]
+        dropped = widened(ascending).softmax(-1).cumsum(-1) <= 1 - widened(p)[:, None]
         dropped[:, -1:].fill_(False)
         ascending = ascending.masked_fill(dropped, -torch.inf)
     return logits.new_empty(logits.shape).scatter_(1, order, ascending)
