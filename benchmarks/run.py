@@ -40,6 +40,13 @@ def _workload(name: str, title: str, target: str, rounds: int, dtype: str = "flo
     yield title, _ratio(make("cpu", dtype), make("npu", dtype), rounds), target
 
 
+def _compiled() -> Iterator[Row]:
+    import workloads
+
+    eager, compiled = (workloads.norm_block("npu", compiled=each) for each in (False, True))
+    yield "compiled RMSNorm and SiLU", _ratio(eager, compiled, 41), "1.5x emulated eager"
+
+
 def _python(*arguments: str, **variables: str) -> str:
     command, environment = [sys.executable, *arguments], os.environ | variables
     return subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stdout
@@ -75,6 +82,7 @@ WORK: dict[str, Callable[[], Iterator[Row]]] = {
     "generate": lambda: _workload("generate", "fp32 generate", "1.25x", 9),
     "prefill": lambda: _workload("forward", "bf16 prefill", "0.33x without half-precision units", 3, "bfloat16"),
     "decode": lambda: _workload("decode", "bf16 decode", "1.25x", 7, "bfloat16"),
+    "compile": _compiled,
     "import": _imports,
     "memory": _memory,
     "build": _build,

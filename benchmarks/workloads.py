@@ -38,6 +38,16 @@ def add(device: str, dtype: str) -> Step:
     return step
 
 
+def norm_block(device: str, *, compiled: bool) -> Step:
+    x, weight = torch.randn(1024, 1024, device=device), torch.randn(1024, device=device)
+
+    def block(x: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.silu(x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * weight)
+
+    function = torch.compile(block) if compiled else block
+    return lambda: function(x)
+
+
 def forward(device: str, dtype: str) -> Step:
     model, tokens = _model(device, dtype), _tokens(device, 128)
     return torch.no_grad()(lambda: model(tokens))

@@ -22,7 +22,7 @@ Decomposition = Callable[..., Any]
 class Operand:
     """A tensor that has yet to be computed.
 
-    A dynamic length or stride is a `torch.SymInt`. Comparing one ties the graph to the outcome, so test for `int` first.
+    A dynamic length or stride is a `torch.SymInt`. Comparing one ties the graph to the outcome, so look for `int`.
     """
 
     shape: tuple[Any, ...]

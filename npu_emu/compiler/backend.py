@@ -22,7 +22,7 @@ def uses_npu(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     return any(isinstance(each, torch.Tensor) and each.device.type == "npu" for each in steps.leaves(values))
 
 
-def _compile(name: str, choice: Choice, module: fx.GraphModule, inputs: Sequence[Any]) -> Program:
+def compile_traced(name: str, choice: Choice, module: fx.GraphModule, inputs: Sequence[Any]) -> Program:
     session, trace = sessions.current(), steps.read(module)
     selection.select(trace, session, choice)
     return Program(name, trace, grouping.schedule(trace, choice), session, choice)
@@ -31,9 +31,9 @@ def _compile(name: str, choice: Choice, module: fx.GraphModule, inputs: Sequence
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], choice: Choice) -> Any:
     dynamo.compiling()
     return aot_autograd(
-        fw_compiler=partial(_compile, "forward", choice),
-        bw_compiler=partial(_compile, "backward", choice),
-        inference_compiler=partial(_compile, "inference", choice),
+        fw_compiler=partial(compile_traced, "forward", choice),
+        bw_compiler=partial(compile_traced, "backward", choice),
+        inference_compiler=partial(compile_traced, "inference", choice),
         keep_inference_input_mutations=True,
     )(module, inputs)
 

@@ -17,11 +17,11 @@ import torch
 from torch._prims_common import is_contiguous_or_false
 
 from npu_emu import findings
-from npu_emu.compiler import explanation, placement
+from npu_emu.compiler import cases, explanation, placement
 from npu_emu.compiler.explanation import FusedKernel, Graph, UnfusedOp
 from npu_emu.compiler.grouping import Group
 from npu_emu.compiler.lowering import KernelWriter
-from npu_emu.compiler.options import Choice
+from npu_emu.compiler.options import Choice, dvm_switch
 from npu_emu.compiler.printing import Printer
 from npu_emu.compiler.steps import Origin, Step, Trace, aten, leaves, symbols_of
 from npu_emu.core.session import Session
@@ -37,9 +37,7 @@ from torch_npu._inductor import dvm
 from npu_emu.compiler.helpers import dense, piece, stream, strided
 """
 _numbers = itertools.count()
-
-
-def _forward(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: return function(*args, **kwargs)  # fmt: skip
+_forward = lambda function, /, *args, **kwargs: function(*args, **kwargs)  # noqa: E731  (its code has one line)
 
 
 @cache
@@ -112,6 +110,8 @@ class _Writer:
         name = _kernel_name(group, self._choice, len(self.kernels))
         kernel = KernelWriter(name, group, stored, self._choice, self.show)
         self.kernels[name] = group, kernel
+        if dvm_switch("dump_fx_test"):
+            cases.dump(_HEADER, name, group, kernel)
         origin, device = group.steps[-1].origin, group.site[0]
         follows_inputs = any(
             operand.device == device

@@ -44,9 +44,9 @@ def operand_of(tensor: torch.Tensor) -> Operand:
 
 @contextmanager
 def _tracing(tensor: Any) -> Iterator[None]:
-    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast(), enable_python_dispatcher():
-        with tensor.fake_mode if isinstance(tensor, FakeTensor) else nullcontext():
-            yield
+    faking = tensor.fake_mode if isinstance(tensor, FakeTensor) else nullcontext()
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast(), enable_python_dispatcher(), faking:
+        yield
 
 
 def _tensors(step: Step) -> list[torch.Tensor]:

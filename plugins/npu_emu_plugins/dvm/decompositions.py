@@ -20,7 +20,7 @@ from npu_emu_plugins.dvm.operators import FLOATS
 
 _FROM_TORCH = """
     addcdiv addcmul hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward leaky_relu
-    leaky_relu_backward mse_loss mse_loss_backward native_dropout_backward sigmoid_backward silu silu_backward
+    leaky_relu_backward mse_loss mse_loss_backward sigmoid_backward silu silu_backward
     tanh_backward threshold threshold_backward
 """
 
@@ -157,6 +157,7 @@ _FOR_FLOATS: dict[str, Decomposition] = {
     "erf": _in_float32(activations.erf),
     "expm1": _in_float32(lambda x: torch.exp(x) - 1),
     "clamp": _clamp,
+    "native_dropout_backward": _in_float32(lambda gradient, mask, scale: gradient * (mask * scale)),
     "_softmax": _softmax,
     "_softmax_backward_data": _softmax_backward,
     "native_layer_norm_backward": _layer_norm_backward,

@@ -146,8 +146,12 @@ _add("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar", partial(_plain, "pow"))
 for _name in ("maximum", "minimum", "sqrt", "abs", "log", "exp", "reciprocal"):
     _add(_name, partial(_plain, _name))
 for _name, _method in {
-    "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal",
-    "eq": "equal", "ne": "not_equal",
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+    "eq": "equal",
+    "ne": "not_equal",
 }.items():
     _add(f"{_name}.Tensor {_name}.Scalar", partial(_compare, _method), NUMBERS, BOOL)
 _add("rsqrt", lambda k, node: k.div(1, k.sqrt(node["self"])))
