@@ -16,6 +16,7 @@ from torch import Tensor
 from npu_emu import findings
 from npu_emu.compiler import kernels_arguments as arguments
 from npu_emu.compiler.kernels_launch import launch
+from npu_emu.compiler.options import dvm_switch
 from npu_emu.config import Settings
 from npu_emu.core import session as sessions
 from npu_emu.core.session import Session
@@ -30,7 +31,6 @@ from npu_emu.native import library
 
 Ascend910B1, Ascend310B1, Ascend910_9391, Ascend950 = 220, 240, 250, 260
 
-_CONFIG = "torch_npu._inductor.dvm.config"
 _KEPT_PROGRAMS, _KEPT_PLANS = 256, 4096
 
 _Kept = TypeVar("_Kept")
@@ -40,11 +40,6 @@ _plans: WeakKeyDictionary[Session, dict[tuple[Settings, LoopNest], Plan]] = Weak
 def is_ascend950() -> bool:
     """Upstream's own test, for programs that read it. The emulator asks the profile."""
     return sessions.current().profile.soc_version >= Ascend950
-
-
-def _switch(name: str) -> bool:
-    """An attribute of `dvm.config`. Nobody can have set one before that module is imported."""
-    return getattr(sys.modules.get(_CONFIG), name, False)
 
 
 def _require_dvm(session: Session) -> None:
@@ -86,7 +81,7 @@ class TorchKernel(Builder):
     def __init__(self, ktype: int, flags: int) -> None:
         session = sessions.current()
         session.refresh()
-        self._casts_back = _switch("bf16_vector_keep_promoted")
+        self._casts_back = dvm_switch("bf16_vector_keep_promoted")
         dialect = _dialect(session, self._casts_back)
         super().__init__(ktype, flags, dialect, dynamic=self._DYNAMIC, cores=session.profile.vector_cores)
         self.name = self.fullname = "dvm"
@@ -159,6 +154,7 @@ class TorchKernel(Builder):
     def _is_captured(self) -> bool:
         return library.call("is_capturing")
 
+    @torch._disable_dynamo  # a launch inside a compiled function is a graph break
     def _execute(self, given: Sequence[Any], *, with_outputs: bool) -> list[Tensor]:
         if not self._ready:
             raise misuse("DVM kernel is not set up. Call setup() after building it")
@@ -316,7 +312,7 @@ def kernel(ktype: str = "split", dyn_shape: bool = False) -> Callable[[Callable[
         def entry(method: Callable[..., Any]) -> Any:
             def call(*given: Any, **ignored: Any) -> Any:
                 result = method(*given)
-                if _switch("debug_mode"):
+                if dvm_switch("debug_mode"):
                     _synchronize(kobj, given)
                 return result
 

@@ -1,4 +1,4 @@
-"""Finds chains that one of torch's CPU kernels computes by the same formula, so that the host makes one pass.
+"""Finds chains that one of torch's CPU kernels computes to the last bit or so, to save the host some passes.
 
 Only float32 chains qualify, since a narrower one rounds after each step.
 """
@@ -18,6 +18,7 @@ _IDIOMS: list[tuple[tuple[Any, ...], Callable[..., torch.Tensor]]] = [
     (("reciprocal", _LOGISTIC_DIVISOR), torch.sigmoid),
     (("div", 1, _LOGISTIC_DIVISOR), torch.sigmoid),
     (("div", _X, _LOGISTIC_DIVISOR), torch._C._nn.silu),
+    (("mul", _X, ("reciprocal", _LOGISTIC_DIVISOR)), torch._C._nn.silu),
     (("div", 1, ("sqrt", _X)), torch.rsqrt),
 ]
 

@@ -84,11 +84,12 @@ class _LoopStage:
         return views, tuple(map(len, box)), not any(box[axis].start for axis in self._reduced)
 
     def _allocate(self, loop: Loop, saturates: bool) -> None:
-        """Give each value a register, and the memory of a store or of a dying operand where one has its shape."""
+        """Give each value a register, and the memory of a store or of a dead value where one has its shape."""
         varies = {register: _varies(walk) for register, walk in enumerate(self._nest.walks)}
         where = {value: register for register, value in enumerate(loop.loads)}
         stores = [(value, len(loop.loads) + position) for position, (value, _) in enumerate(loop.stores)]
         holders: dict[int, set[Value]] = {}  # the live values in each register that may be overwritten
+        dtypes: dict[int, ir.DataType] = {}
         self._steps += [_Step(_copy, (where[value],), window, window) for value, window in stores if value in where]
         steps, shortcuts = _shortened(loop, saturates)
         for value, dying in lifetimes(steps):
@@ -107,15 +108,14 @@ class _LoopStage:
             elif value.op in ir.NUMBERS:
                 register = self._constant(value)
             else:
-                spare = [
-                    where[each] for each in dying if each.dtype is value.dtype and holders.get(where[each]) == set()
-                ]
+                free = (each for each in (*operands, *holders) if holders.get(each) == set())
+                spare = [each for each in free if dtypes[each] is value.dtype]
                 into = next((each for each in windows + spare if along and varies[each] == along), None)
                 register = self._new_register() if into is None else into
                 compute = shortcuts.get(value) or arithmetic.function(value, saturates)
                 self._steps.append(_Step(compute, operands, register, into))
                 if into is None:
-                    holders[register] = set()
+                    holders[register], dtypes[register] = set(), value.dtype
             where[value], varies[register] = register, along
             holders.get(register, set()).add(value)
             self._steps += [_Step(_copy, (register,), window, window) for window in windows if window != register]

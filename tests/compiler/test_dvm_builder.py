@@ -72,11 +72,17 @@ def test_whole_exponents_multiply():
 def test_chains_done_in_one_pass_keep_their_values():
     def chains(k, x, y):
         divisor = k.add(1, k.exp(k.mul(x, -1)))
-        return [k.reciprocal(divisor), k.div(x, divisor), k.div(y, divisor), k.div(1, k.sqrt(y)), divisor]
+        return [
+            k.reciprocal(divisor),
+            k.div(x, divisor),
+            k.div(y, divisor),
+            k.div(1, k.sqrt(y)),
+            k.mul(x, k.reciprocal(divisor)),
+        ]
 
     x, y = torch.linspace(-100, 100, 99), torch.rand(99)
     divisor = 1 + (-x).exp()
-    torch.testing.assert_close(compute(chains, x, y), [1 / divisor, x / divisor, y / divisor, y**-0.5, divisor])
+    torch.testing.assert_close(compute(chains, x, y), [1 / divisor, x / divisor, y / divisor, y**-0.5, x / divisor])
 
 
 def test_select_cast_and_full():
@@ -243,6 +249,20 @@ def test_bfloat16_is_promoted_except_on_950(monkeypatch):
     monkeypatch.setenv("NPU_EMU_NUMERICS", "host")
     with npu_emu.use("ascend910b"):
         exactly(difference(one).cpu(), torch.zeros(1))
+
+
+def test_promoted_results_can_be_cast_back(monkeypatch):
+    monkeypatch.setattr(dvm.config, "bf16_vector_keep_promoted", True)
+    one = torch.ones(1, dtype=torch.bfloat16)
+    exactly(dvm.kernel()(chain)(one).cpu(), one * 0)
+
+
+def test_debug_mode_describes_a_kernel_whose_wait_fails(monkeypatch, capsys):
+    monkeypatch.setattr(dvm.config, "debug_mode", True)
+    difference, one = dvm.kernel()(chain), torch.ones(1, dtype=torch.bfloat16).npu()
+    with pytest.raises(RuntimeError, match="107027"), torch.npu.graph(torch.npu.NPUGraph()):
+        difference(one)
+    assert "DVM debug sync failed.\nkernel_name=chain\ndump_id=torch.Size([1])" in capsys.readouterr().err
 
 
 def test_310b_has_no_dvm():

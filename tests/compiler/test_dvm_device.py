@@ -76,3 +76,15 @@ def test_a_dynamic_kernel_refuses_capture(ktype, name):
     with pytest.raises(RuntimeError, match=f"^{name} does not support stream capture"):  # noqa: SIM117
         with torch.npu.graph(torch.npu.NPUGraph()):
             kernel(x)
+
+
+def test_a_compiled_function_can_call_a_kernel():
+    x, kernel = torch.randn(64, 1024, device="npu"), dvm.kernel()(softmax)
+    torch.testing.assert_close(torch.compile(lambda x: kernel(x * 2) + 1)(x), (x * 2).softmax(1) + 1)
+
+
+def test_a_tensor_without_memory_is_refused():
+    kernel = dvm.kernel()(softmax)
+    kernel(x := torch.ones(64, 1024, device="npu"))
+    with pytest.raises(RuntimeError, match="got a FakeTensor"):
+        kernel(torch._subclasses.FakeTensorMode().from_tensor(x))
