@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +24,7 @@ from npu_emu.core import claims, dispatcher, encoding, operators
 from npu_emu.core import session as sessions
 from npu_emu.errors import ConfigError, NotEmulatedError, PluginError
 from npu_emu.findings import Kind
-from npu_emu.rules import Call, Check, Layout, Operator
+from npu_emu.rules import Call, Check, Kernel, Operator, Rule, merge
 
 _KNOWN_NAMESPACES = ("aten", "prims", "dim_order_ops")  # the last is ExecuTorch's form of copies and allocations
 _UNKNOWN_SIZE = 2
@@ -35,11 +35,11 @@ class _OffChip(BaseException):
 
 
 class _TrialCall(Call):
-    def note(self, kind: Kind, message: str) -> None:
+    def note(self, kind: Kind, message: str, advice: str | None = None) -> None:
         if kind in ("fallback", "error"):
             raise _OffChip(message)
 
-    def refuse(self, error: Exception) -> None:
+    def refuse(self, error: Exception, advice: str | None = None, *, instead: Kernel | None = None) -> None:
         raise _OffChip(f"'{self.op.name}' is refused: {str(error).partition('[ERROR]')[0].strip()}")
 
 
@@ -58,11 +58,12 @@ class Support:
     """Judges the nodes of one program."""
 
     def __init__(self, program: GraphModule) -> None:
-        sessions.start()
+        sessions.current().refresh()
         inputs = tensors_of(*program.graph.find_nodes(op="placeholder"))
         # A program that was exported on the npu means what it says about devices. Any other is taken as moved there.
         self._literal = any(tensor.device.type == "npu" for tensor in inputs)
         self._fakes = FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
+        self._fakes._allow_unsafe_data_ptr_access = False  # a kernel that reaches for the bytes raises
         self._reasons: dict[Node, str | None] = {}
 
     def objection(self, node: Node) -> str | None:
@@ -89,7 +90,7 @@ class Support:
             return f"'{node.target}' is no torch operator." if results else None  # or it is arithmetic on sizes
         try:
             if layouts := [tensor.layout for tensor in operands if tensor.layout != torch.strided]:
-                _place(target.name(), "sparse_coo" if layouts[0] == torch.sparse_coo else "sparse_csr")
+                _rule(operators.describe(target.name(), "sparse_coo" if torch.sparse_coo in layouts else "sparse_csr"))
             elif results or operands:
                 self._try(target, node)
         except _OffChip as reason:
@@ -122,14 +123,14 @@ class Support:
         return value
 
 
-def _place(name: str, layout: Layout = "dense") -> Operator:
-    op = operators.describe(name, layout)
-    rule = dispatcher.rule_for(sessions.current(), op)
+def _rule(op: Operator) -> Rule:
+    """The rule of an operator that stays on the chip. `dispatcher.rule_for` would need the device started."""
+    rule = merge(Rule, dispatcher.answers(sessions.current(), op))
     if rule.where == "cpu":
-        raise _OffChip(f"'{name}' runs on the CPU.")
+        raise _OffChip(f"'{op.name}' runs on the CPU.")
     if rule.where == "nowhere":
-        raise _OffChip(f"'{name}' does not run on this chip.")
-    return op
+        raise _OffChip(f"'{op.name}' does not run on this chip.")
+    return rule
 
 
 class _Trial(TorchDispatchMode):
@@ -142,8 +143,8 @@ class _Trial(TorchDispatchMode):
         devices = (getattr(leaf, "device", leaf) for leaf in tree_leaves((args, kwargs)))
         if not any(isinstance(device, torch.device) and device.type == "npu" for device in devices):
             return
-        op = _place(func.name())
-        rule = dispatcher.rule_for(sessions.current(), op)
+        op = operators.describe(func.name())
+        rule = _rule(op)
         if rule.where == "device":
             defaults = encoding.decode(op, [each.default_value for each in op.schema.arguments])
             named = defaults | dict(zip(op.arguments, args, strict=False)) | kwargs
@@ -159,13 +160,38 @@ class _Trial(TorchDispatchMode):
             self._follow_pieces(func, key, args, kwargs)
 
     def _follow_pieces(self, func: Any, key: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        try:
-            with self:
-                func._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)
-        except (ConfigError, PluginError):
-            raise
-        except Exception:  # a composite that needs values is judged by the pieces before that point
+        """A composite that needs values is judged by the pieces before that point."""
+        with _as_far_as_it_goes(), self:
+            func._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)
             return
+        # A structured operator is only its `out` form, but an elementwise one takes pointers before it says so.
+        if key == operators.STRUCTURED and (out_form := _out_form(func)):
+            names = [each.name for each in out_form._schema.arguments if each.is_out]
+            with _as_far_as_it_goes():
+                results = dict(zip(names, tree_leaves(func(*args, **kwargs)), strict=True))
+                self.follow(out_form, args, kwargs | results)
+
+
+@contextmanager
+def _as_far_as_it_goes() -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, PluginError):
+        raise
+    except Exception:
+        return
+
+
+def _out_form(func: torch._ops.OpOverload) -> torch._ops.OpOverload | None:
+    def inputs(overload: torch._ops.OpOverload) -> list[tuple[str, str]]:
+        return [(each.name, str(each.type)) for each in overload._schema.arguments if not each.is_out]
+
+    packet = getattr(torch.ops.aten, func.overloadpacket.__name__.removesuffix("_"), func.overloadpacket)
+    for other in (getattr(packet, name) for name in packet.overloads()):
+        writes_out = any(each.is_out for each in other._schema.arguments)
+        if writes_out and inputs(other) == inputs(func) and operators.has_kernel(other.name(), "CPU"):
+            return other
+    return None
 
 
 def _put(name: str, check: Check, call: Call) -> object:

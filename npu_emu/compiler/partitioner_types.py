@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -35,6 +36,8 @@ else:
         partition_tags: dict[str, DelegationSpec]
 
     class Partitioner:  # type: ignore[no-redef]
+        partition: Callable[[ExportedProgram], PartitionResult]
+
         def __call__(self, exported_program: ExportedProgram) -> PartitionResult:
             return self.partition(exported_program)
 

@@ -97,6 +97,12 @@ def test_a_candidate_is_shrunk_when_none_fits():
     assert plan.tiles == {"x0": 1, "r1": BUFFER // 1024}
 
 
+def test_a_kernel_for_which_the_search_finds_nothing_still_uses_the_cores():
+    with npu_emu.use("910b"):
+        plan = plan_of(nest(*map(Axis, ["t0", "z1", "y2", "x3"], [3000, 4000, 5000, 6000])))
+    assert (plan.details["search"], plan.grid) == ("cut short", {"t0": 48})
+
+
 def test_sizes_in_one_bucket_are_tuned_together(monkeypatch):
     assert not plan_of(nest(Axis("x0", 100_000, dynamic=True))).details["group_enabled"]
     monkeypatch.setenv(SWITCH, "yes")

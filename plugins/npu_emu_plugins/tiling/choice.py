@@ -58,7 +58,10 @@ def choose(kernel: Kernel, roles: Roles, limits: Limits) -> Choice:
         moves = prod(tiles.values()) // row * ceil_div(row * kernel.item_size, BLOCK_BYTES)
         return ceil_div(programs, limits.cores) * trips * (_TILE_COST + moves)
 
-    cuts = [clip(candidate) for candidate in found.candidates[-limits.last :]]
+    candidates = found.candidates[-limits.last :]
+    if found.fallback:  # upstream would leave the whole kernel to one core
+        candidates = (candidates[0]._replace(blocks=_even_blocks(kernel, roles, limits.cores)),)
+    cuts = [clip(candidate) for candidate in candidates]
     fitting = [cut for cut in cuts if prod(cut[1].values()) <= limits.elements]
     keep = {*roles.low, *roles.no_loop, *(axis.name for axis in kernel.axes if axis.reduced and kernel.persistent)}
     blocks, tiles = min(fitting or [(cut[0], _shrunk(cut[1], keep, limits.elements)) for cut in cuts], key=cost)
@@ -69,6 +72,14 @@ def choose(kernel: Kernel, roles: Roles, limits: Limits) -> Choice:
         "search": "cut short" if not found.complete else "found nothing" if found.fallback else "complete",
     }
     return Choice(blocks, tiles, details)
+
+
+def _even_blocks(kernel: Kernel, roles: Roles, cores: int) -> tuple[int, ...]:
+    blocks = []
+    for axis in (axis for axis in kernel.axes if axis.name in roles.split):
+        blocks.append(axis.length if axis.reduced else ceil_div(axis.length, cores))
+        cores //= ceil_div(axis.length, blocks[-1])
+    return tuple(blocks)
 
 
 def _shrunk(tiles: dict[str, int], keep: set[str], elements: int) -> dict[str, int]:

@@ -102,7 +102,7 @@ def _apply(name: str, arguments: tuple[Expression, ...]) -> Expression:
 
 
 def symbols(expression: Expression) -> set[str]:
-    found = set()
+    found: set[str] = set()
     for term, _ in expression:
         for factor in term:
             found.update(*map(symbols, factor.arguments) if factor.arguments else [{factor.name}])

@@ -83,7 +83,7 @@ class Kernel:
 
 
 def outermost_first(axes: Iterable[Axis], modular: Collection[str] = ()) -> tuple[Axis, ...]:
-    """Upstream compares names as text, so `x10` comes after `x9`. A remainder follows its quotient."""
+    """Upstream compares names as text, so `x9` is outside `x10`. A remainder follows its quotient."""
 
     def rank(axis: Axis) -> tuple[bool, str]:
         if axis.name[0] in "wvt":

@@ -190,7 +190,7 @@ class _Walk:
                 start = self.tiles.copy()
                 self._shrink_tiles(inner)
                 self.tiles = start
-            self._probe(*self.pool or [self.blocks])
+            self._probe(*self.pool or [tuple(self.blocks)])
             tile = self.tiles[axis]
             if (done := self._small_enough()) or tile == 1:
                 self._probe(self.blocks)
@@ -205,7 +205,7 @@ class _Walk:
         last = False
         while not last:
             size, start = self._size(), self.tiles.copy()
-            for blocks in self.pool or [start]:
+            for blocks in self.pool or [tuple(start)]:
                 self._offer(blocks)
             self._halve([a for a in self.looped_low if shortest == 1 or abs(start[a] - shortest) / shortest >= 0.2])
             if self._size() == size:

@@ -37,9 +37,7 @@ def read(profile: Profile) -> Switches:
         *_cores(os.environ.get("NPU_DEVICE_LIMIT", ""), profile.cube_cores, profile.vector_cores),
         int(profile.tiling_buffer),
     )
-    assigned = {name: _assigned[name] for name in Switches._fields if name in _assigned}
-    # A switch is part of a cache key, and a program may well assign a list.
-    return switches._replace(**{name: tuple(v) if isinstance(v, list | set) else v for name, v in assigned.items()})
+    return switches._replace(**{name: _assigned[name] for name in Switches._fields if name in _assigned})
 
 
 def candidates_kept() -> int:
