@@ -109,9 +109,9 @@ def init_routing_v2(
     """Quantising to hifloat8 or float4 is not emulated. Rows that the chip leaves unwritten are zero."""
     first, end = active_expert_range or (0, expert_num)
     active, chosen = end - first, expert_idx.flatten().long() - first
-    chosen = torch.where((chosen >= 0) & (chosen < active), chosen, active)  # the others sort last
-    experts, order = chosen.sort(stable=True)
-    counts = chosen.new_zeros(active + 1).scatter_add(0, chosen, torch.ones_like(chosen))
+    experts, order = chosen.masked_fill(chosen < 0, 2**31).sort(stable=True)  # those before the range go last
+    experts = experts.clamp(max=active)
+    counts = experts.new_zeros(active + 1).scatter_add(0, experts, torch.ones_like(experts))
 
     slots = _numbers(x, order.numel())
     if drop_pad_mode:
