@@ -6,7 +6,7 @@ from npu_emu.errors import ErrorCode, NotEmulatedError, ProfileError, acl_error,
 from npu_emu.findings import Finding
 from npu_emu.fusion import Builder, Decomposition, Expression, Node, Operand, Unfused
 from npu_emu.hookspecs import hookimpl
-from npu_emu.rules import Arithmetic, Call, Check, GuardRule, Kernel, Mixing, Operator, Rule, RuntimeEvent
+from npu_emu.rules import Arithmetic, ByShape, Call, Check, GuardRule, Kernel, Mixing, Operator, Rule, RuntimeEvent
 from npu_emu.soc.profile import Evidence, Profile
 from npu_emu.soc.tables import SOCS
 from npu_emu.soc.tables import index as read_table
@@ -19,6 +19,7 @@ __all__ = [
     "Arithmetic",
     "Axis",
     "Builder",
+    "ByShape",
     "Call",
     "Check",
     "Decomposition",

@@ -27,6 +27,20 @@ _MOST_TENSORS = 6  # that a finding describes
 
 
 @dataclass(frozen=True)
+class ByShape:
+    """A kernel that chooses another by shapes, dtypes and plain arguments alone, so that its choice can be remembered.
+
+    If it chooses an aten operator that takes the same arguments, a repeated call runs no Python.
+    """
+
+    choose: Callable[..., Kernel]
+    """Takes what a kernel takes."""
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.choose(*arguments, **keywords)(*arguments, **keywords)
+
+
+@dataclass(frozen=True)
 class Operator:
     """One overload, on tensors of one layout."""
 

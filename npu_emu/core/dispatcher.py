@@ -16,7 +16,7 @@ from npu_emu.core import session as sessions
 from npu_emu.core.session import Session
 from npu_emu.errors import NotEmulatedError, PluginError, ProfileError, did_you_mean
 from npu_emu.native import library
-from npu_emu.rules import Call, Check, Kernel, Operator, Refusal, Rule, merge
+from npu_emu.rules import ByShape, Call, Check, Kernel, Operator, Refusal, Rule, merge
 
 _Result = TypeVar("_Result")
 
@@ -219,6 +219,14 @@ def _inspect_results(entry: EntryId, values: Sequence[Any], results: Sequence[to
 def _compute(entry: EntryId, kernel: int, values: Sequence[Any]) -> tuple[Any, ...]:
     with torch._C.DisableTorchFunction():
         return encoding.apply(encoding.kernel_of(kernel), operator_of(entry), values)
+
+
+@library.handler("choose")
+def _choose(entry: EntryId, kernel: int, values: Sequence[Any]) -> int:
+    chooser = encoding.kernel_of(kernel)
+    assert isinstance(chooser, ByShape)
+    with torch._C.DisableTorchFunction():
+        return encoding.token(encoding.call(chooser.choose, operator_of(entry), values))
 
 
 def check_operator_names(session: Session) -> None:

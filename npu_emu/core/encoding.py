@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from npu_emu.native import library
-from npu_emu.rules import Arithmetic, Check, Kernel, Operator, Rule
+from npu_emu.rules import Arithmetic, ByShape, Check, Kernel, Operator, Rule
 
 _ALL = -1
 _MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
@@ -37,6 +37,7 @@ class Flag(IntFlag):
     DEVICE_RANDOM = 16
     SCAN_RESULTS = 32
     CONTIGUOUS_RESULTS = 64
+    BY_SHAPE = 128
 
 
 _kernels: list[Kernel | None] = [None]
@@ -44,6 +45,8 @@ _tokens: dict[Kernel | None, int] = {None: 0}
 
 
 def token(kernel: Kernel | None) -> int:
+    if kernel not in _tokens and isinstance(kernel, torch._ops.OpOverload) and kernel.namespace in ("aten", "npu_emu"):
+        _tokens[kernel] = library.call("operator_kernel", kernel._schema.name, kernel._schema.overload_name)
     if kernel not in _tokens:
         _kernels.append(kernel)
         _tokens[kernel] = _kernels.index(kernel)
@@ -95,6 +98,7 @@ def encode(op: Operator, rule: Rule, *, inspect: bool) -> tuple[Any, ...]:
         Flag.SYNCHRONIZES: rule.synchronizes or rule.where == "cpu",
         Flag.DEVICE_RANDOM: rule.where != "cpu",
         Flag.CONTIGUOUS_RESULTS: rule.contiguous_results,
+        Flag.BY_SHAPE: isinstance(rule.kernel, ByShape),
         Flag.SCAN_RESULTS: any(check.when_non_finite for check in checks),
     }
 
@@ -146,11 +150,15 @@ def decode(op: Operator, values: Sequence[Any]) -> dict[str, Any]:
     }
 
 
-def apply(kernel: Kernel, op: Operator, values: Sequence[Any]) -> tuple[Any, ...]:
-    """Call a kernel on the native layer's arguments, and return its results as that layer takes them."""
+def call(function: Kernel, op: Operator, values: Sequence[Any]) -> Any:
     arguments = decode(op, values)
     keywords = {name: arguments.pop(name) for name, _, keyword_only in _signature(op) if keyword_only}
-    returned = kernel(*arguments.values(), **keywords)
+    return function(*arguments.values(), **keywords)
+
+
+def apply(kernel: Kernel, op: Operator, values: Sequence[Any]) -> tuple[Any, ...]:
+    """Call a kernel on the native layer's arguments, and return its results as that layer takes them."""
+    returned = call(kernel, op, values)
     count = len(op.schema.returns)
     results = () if count == 0 else (returned,) if count == 1 else returned
     return tuple(tuple(result) if isinstance(result, list | tuple) else result for result in results)

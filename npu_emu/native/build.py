@@ -41,6 +41,7 @@ _FLAGS = (
     "-std=c++20",
     "-fPIC",
     "-fopenmp-simd",
+    "-fno-plt",
     "-fvisibility=hidden",
     f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
 )

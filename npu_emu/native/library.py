@@ -52,6 +52,10 @@ def _control() -> Callable[..., Any]:
     doors = permanent_library("npu_emu", "FRAGMENT")
     doors.define("control(str name, Any[] arguments) -> Any")
     doors.define("callback(str name, Any arguments) -> Any")
+    doors.define(
+        "attend(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0., "
+        "bool is_causal=False, *, float? scale=None, bool enable_gqa=False) -> Tensor"
+    )
     doors.impl("callback", "CPU", lambda name, arguments: _handlers[name](*arguments))
     native.npu_emu_connect()
     return torch._C._dispatch_find_schema_or_throw("npu_emu::control", "").redispatch_boxed

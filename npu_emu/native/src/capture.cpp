@@ -153,7 +153,9 @@ NPU_EXPOSE(graph_replay, [](int64_t id, int64_t device) {
       RandomState now{step.random->seed.load(), step.random_offset + shifts[step.random.get()]};
       arguments[step.entry->generator] = host_generator(now, false);
     }
-    const auto results = new_results(*step.entry, compute(*step.entry, *step.rule, step.kernel, arguments));
+    Stack computed;
+    compute(*step.entry, *step.rule, step.kernel, arguments, computed);
+    const auto results = new_results(*step.entry, computed);
     for (size_t i = 0; i < results.size(); ++i) step.results.at(i).copy_(results[i]);
   }
 });
@@ -171,7 +173,7 @@ int64_t pool_of(Stream stream) {
   return graph ? graph->pool : 0;
 }
 
-void before(Graph& graph, const Entry& entry, const Stack& arguments, const Loans& loans) {
+void before(Graph& graph, const Entry& entry, Values arguments, const Loans& loans) {
   for (const auto& loan : loans.all) note_use(graph, loan.npu, loan.written);
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (!entry.writes(i, arguments)) continue;
@@ -187,7 +189,7 @@ void produced(Graph& graph, const Entry& entry, const Stack& results) {
   each_new_result(entry, results, [&](const Tensor& result) { note_use(graph, result, true); });
 }
 
-void after(Graph& graph, Entry& entry, const Rule& rule, int64_t kernel, const Stack& arguments, const Stack& results,
+void after(Graph& graph, Entry& entry, const Rule& rule, int64_t kernel, Values arguments, const Stack& results,
            std::shared_ptr<RandomState> random) {
   Step step{&entry, &rule, kernel, {}, c10::fmap(new_results(entry, results), pinned_view), std::move(random)};
   for (const IValue& argument : arguments) {

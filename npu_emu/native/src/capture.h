@@ -23,8 +23,8 @@ inline std::shared_ptr<Graph> of(Stream stream) {
 int64_t pool_of(Stream stream);
 
 // The three moments of a captured call. Only `produced` gets npu tensors.
-void before(Graph& graph, const Entry& entry, const Stack& arguments, const Loans& loans);
-void after(Graph& graph, Entry& entry, const Rule& rule, int64_t kernel, const Stack& arguments, const Stack& results,
+void before(Graph& graph, const Entry& entry, Values arguments, const Loans& loans);
+void after(Graph& graph, Entry& entry, const Rule& rule, int64_t kernel, Values arguments, const Stack& results,
            std::shared_ptr<RandomState> random);
 void produced(Graph& graph, const Entry& entry, const Stack& results);
 

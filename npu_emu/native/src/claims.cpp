@@ -31,6 +31,28 @@ Runner on_device(Entry& entry, bool quiet, Otherwise otherwise) {
   };
 }
 
+// Views are half of a model's calls, and boxing their arguments would cost more than making them.
+template <class... Rest>
+struct View final : c10::OperatorKernel {
+  Entry& entry;
+  Runner boxed;
+  c10::TypedOperatorHandle<Tensor(const Tensor&, Rest...)> typed;
+
+  View(Entry& entry, Runner boxed)
+      : entry(entry), boxed(std::move(boxed)), typed(entry.op.typed<Tensor(const Tensor&, Rest...)>()) {}
+
+  Tensor operator()(const Tensor& self, Rest... rest) {
+    if (is_plain_call(entry.rule(), self)) return typed.redispatch(c10::DispatchKeySet(entry.host_key), self, rest...);
+    Stack stack{IValue(self), IValue(rest)...};
+    boxed(stack);
+    return std::move(stack[0]).toTensor();
+  }
+
+  static c10::KernelFunction kernel(Entry& entry, Runner boxed) {
+    return c10::KernelFunction::makeFromUnboxedFunctor<false, View>(std::make_unique<View>(entry, std::move(boxed)));
+  }
+};
+
 bool on_one_npu(c10::ArrayRef<IValue> arguments) {
   std::optional<Device> first;
   bool same = true;
@@ -63,6 +85,15 @@ Runner runner_for(Entry& entry, const std::string& how) {
   TORCH_CHECK(false, "npu-emu: no way of running an operator is named ", how);
 }
 
+c10::KernelFunction kernel_for(Entry& entry, const std::string& how) {
+  using Sizes = c10::SymIntArrayRef;
+  Runner runner = runner_for(entry, how);
+  if (how == "direct" && entry.name == "aten::view") return View<Sizes>::kernel(entry, runner);
+  if (how == "direct" && entry.name == "aten::as_strided")
+    return View<Sizes, Sizes, std::optional<c10::SymInt>>::kernel(entry, runner);
+  return c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(runner));
+}
+
 struct Fallback final : c10::OperatorKernel {
   DispatchKey host_key;
   explicit Fallback(DispatchKey key) : host_key(key) {}
@@ -77,7 +108,7 @@ NPU_EXPOSE(claim, [](std::string name, std::string overload, std::string key, st
   auto& dispatcher = c10::Dispatcher::singleton();
   Entry& entry =
       entry_for(dispatcher.findSchemaOrThrow(name.c_str(), overload.c_str()), c10::parseDispatchKey(host_key));
-  auto kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(runner_for(entry, how)));
+  auto kernel = kernel_for(entry, how);
   claims.erase({name, overload, key});
   claims.emplace(std::tuple(name, overload, key), dispatcher.registerImpl({name, overload}, c10::parseDispatchKey(key),
                                                                           std::move(kernel), {}, nullptr, "npu-emu"));

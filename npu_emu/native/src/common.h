@@ -5,6 +5,7 @@
 #include <ATen/core/ivalue.h>
 #include <ATen/core/stack.h>
 #include <c10/core/Stream.h>
+#include <c10/util/SmallVector.h>
 
 #include <atomic>
 #include <mutex>
@@ -21,6 +22,8 @@ using c10::Storage;
 using c10::Stream;
 using c10::StreamId;
 using torch::jit::Stack;
+using Values = c10::ArrayRef<IValue>;
+using FewValues = c10::SmallVector<IValue, 8>;
 
 constexpr auto kNpu = c10::DeviceType::PrivateUse1;
 constexpr int kDeviceSlots = 64;  // the size of per-device arrays; a profile sets the real limit

@@ -72,9 +72,11 @@ size_t segment_size(size_t n) {
   return n < sizes.medium_request ? sizes.medium_segment : round_up(n, sizes.large_rounding);
 }
 
-void move(c10::CachingAllocator::Stat& stat, int64_t by) { by >= 0 ? stat.increase(by) : stat.decrease(-by); }
+C10_ALWAYS_INLINE void move(c10::CachingAllocator::Stat& stat, int64_t by) {
+  by >= 0 ? stat.increase(by) : stat.decrease(-by);
+}
 
-void move(StatArray& stat, const Pool& pool, int64_t by) {
+C10_ALWAYS_INLINE void move(StatArray& stat, const Pool& pool, int64_t by) {
   move(stat[0], by);
   move(stat[pool.small ? 1 : 2], by);
 }
@@ -105,7 +107,10 @@ struct Heap {
   size_t reserved() const { return stats.reserved_bytes[0].current; }
 
   void trace(const char* action, size_t address, size_t size, const Pool& pool, const Site& site = {}) {
-    if (!history_length) return;
+    if (C10_UNLIKELY(history_length)) remember(action, address, size, pool, site);
+  }
+
+  C10_NOINLINE void remember(const char* action, size_t address, size_t size, const Pool& pool, const Site& site) {
     history.push_back({action, address, size, pool.stream.id(), site});
     while (history.size() > history_length) history.pop_front();
   }
@@ -116,13 +121,23 @@ struct Heap {
     split_bytes += sign * int64_t(block->size);
   }
 
+  // Nearly every operator splits a block and joins it again, so the last block and set node to go are used anew.
+  std::set<Block*, BestFit>::node_type spare_node;
+  std::unique_ptr<Block> spare_block;
+
   void list(Block* block) {
-    block->segment->pool->free.insert(block);
+    auto& free = block->segment->pool->free;
+    if (spare_node) {
+      spare_node.value() = block;
+      free.insert(std::move(spare_node));
+    } else {
+      free.insert(block);
+    }
     count_split(block, 1);
   }
 
   void unlist(Block* block) {
-    block->segment->pool->free.erase(block);
+    spare_node = block->segment->pool->free.extract(block);
     count_split(block, -1);
   }
 
@@ -131,7 +146,7 @@ struct Heap {
     move(stats.allocation, pool, sign);
     move(stats.allocated_bytes, pool, sign * int64_t(block.size));
     move(stats.requested_bytes, pool, sign * int64_t(block.requested));
-    move(stats.inactive_split, pool, std::exchange(split_blocks, 0));
+    if (split_blocks) move(stats.inactive_split, pool, std::exchange(split_blocks, 0));
     move(stats.inactive_split_bytes, pool, std::exchange(split_bytes, 0));
     if (block.size >= sizes.max_split) move(stats.oversize_allocations, sign);
   }
@@ -220,7 +235,8 @@ struct Heap {
     }
     unlist(block);
     if (pool.small || segment.page ? rest >= sizes.min_block : n < sizes.max_split && rest > sizes.small_request) {
-      auto* tail = new Block{&segment, block->address + n, rest, 0, block, block->next};
+      Block* tail = spare_block ? spare_block.release() : new Block;
+      *tail = {&segment, block->address + n, rest, 0, block, block->next};
       if (tail->next) tail->next->previous = tail;
       block->next = tail;
       block->size = n;
@@ -229,8 +245,9 @@ struct Heap {
     return block;
   }
 
-  static void absorb_next(Block* block) {
-    const std::unique_ptr<Block> next(block->next);
+  void absorb_next(Block* block) {
+    const Block* next = block->next;
+    spare_block.reset(block->next);
     block->size += next->size;
     block->next = next->next;
     if (block->next) block->next->previous = block;

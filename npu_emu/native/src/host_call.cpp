@@ -17,13 +17,13 @@ class HostCall final : public Admission {
  public:
   HostCall(Entry& entry, c10::ArrayRef<IValue> arguments) : entry_(entry), rule_(entry.rule()), arguments_(arguments) {}
 
-  Stack run() {
+  void run(Stack& results) {
     const int64_t kernel = admit_call(entry_, rule_, arguments_);
-    Stack lent = lend();
+    FewValues lent = lend();
     if (!device_.is_privateuseone()) {  // the results are for another device, so the chip's numerics do not apply
       Rule plain = rule_;
       plain.flags &= ~Rule::ScanResults;
-      return compute(entry_, plain, kernel, lent);
+      return compute(entry_, plain, kernel, lent, results);
     }
 
     const Stream stream = current_stream(device_.index());
@@ -34,11 +34,10 @@ class HostCall final : public Admission {
     if (rule_.has(Rule::Synchronizes) && waits_for_device()) synchronize_stream(stream);
     if (graph) capture::before(*graph, entry_, lent, loans_);
 
-    Stack results;
     {
       const auto restore = c10::make_scope_exit([outer = std::exchange(admission, this)] { admission = outer; });
       try {
-        results = compute(entry_, rule_, kernel, lent);
+        compute(entry_, rule_, kernel, lent, results);
       } catch (...) {
         // The chip computes nothing during capture, so it cannot object to the placeholder values that it is given.
         auto placeholders = graph ? placeholder_results(entry_, lent) : std::nullopt;
@@ -57,13 +56,11 @@ class HostCall final : public Admission {
     }
     if (launch) each_new_result(entry_, results, [&](const Tensor& result) { order::touch(*launch, result, true); });
     if (graph) capture::produced(*graph, entry_, results);
-    return results;
   }
 
  private:
-  Stack lend() {
-    Stack lent;
-    lent.reserve(arguments_.size());
+  FewValues lend() {
+    FewValues lent;
     for (size_t i = 0; i < arguments_.size(); ++i) {
       const bool written = entry_.writes(i, arguments_), single = arguments_[i].isTensor();
       if (single && !arguments_[i].toTensor().defined() &&
@@ -100,7 +97,7 @@ class HostCall final : public Admission {
     if (tensor.nbytes() >= tensor.storage().nbytes()) memory->untouched = false;
   }
 
-  std::shared_ptr<RandomState> lend_generator(Stack& lent, bool advance) const {
+  std::shared_ptr<RandomState> lend_generator(FewValues& lent, bool advance) const {
     if (entry_.generator < 0 || !rule_.has(Rule::DeviceRandom)) return nullptr;
     IValue& slot = lent[entry_.generator];
     const bool given = slot.isGenerator() && slot.toGenerator().defined();
@@ -177,7 +174,7 @@ class HostCall final : public Admission {
 };
 
 // A result that is an argument, or a view of one, stays as it is.
-void make_contiguous(const Stack& arguments, Stack& results) {
+void make_contiguous(Values arguments, Stack& results) {
   for (IValue& result : results) {
     if (!result.isTensor()) continue;
     const Tensor& tensor = result.toTensor();
@@ -192,10 +189,10 @@ void make_contiguous(const Stack& arguments, Stack& results) {
 
 }  // namespace
 
-Stack compute(Entry& entry, const Rule& rule, int64_t kernel, const Stack& arguments) {
+void compute(Entry& entry, const Rule& rule, int64_t kernel, Values arguments, Stack& stack) {
   // The kernel's own inner calls are on CPU tensors, where the user's CPU autocast must not reach them.
   const c10::impl::ExcludeDispatchKeyGuard no_cpu_autocast(DispatchKey::AutocastCPU);
-  Stack stack = arguments;
+  stack.assign(arguments.begin(), arguments.end());
   if (kernel) {
     run_python_kernel(entry, kernel, stack);
   } else if (!rule.arithmetic || !run_arithmetic(entry, rule.arithmetic, stack)) {
@@ -203,13 +200,15 @@ Stack compute(Entry& entry, const Rule& rule, int64_t kernel, const Stack& argum
   }
   if (rule.has(Rule::ContiguousResults)) make_contiguous(arguments, stack);
   if (rule.has(Rule::ScanResults)) report_non_finite(entry, arguments, stack);
-  return stack;
 }
 
 void run_on_host(Entry& entry, Stack& stack) {
   ensure_started();
-  Stack results = HostCall(entry, torch::jit::last(stack, entry.arguments)).run();
+  const FewValues arguments(std::move_iterator(stack.end() - entry.arguments), std::move_iterator(stack.end()));
   torch::jit::drop(stack, entry.arguments);
+  if (stack.empty()) return HostCall(entry, arguments).run(stack);  // which spares an allocation
+  Stack results;
+  HostCall(entry, arguments).run(results);
   for (IValue& result : results) stack.push_back(std::move(result));
 }
 

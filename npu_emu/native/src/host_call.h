@@ -9,6 +9,6 @@ namespace npu_emu {
 void run_on_host(Entry& entry, Stack& stack);
 
 // The computation alone: CPU arguments in, CPU results out.
-Stack compute(Entry& entry, const Rule& rule, int64_t kernel, const Stack& arguments);
+void compute(Entry& entry, const Rule& rule, int64_t kernel, Values arguments, Stack& results);
 
 }  // namespace npu_emu

@@ -51,6 +51,40 @@ Tensor alias(Storage storage, const Tensor& like, Convert&& convert) {
   return result;
 }
 
+// Making a tensor costs more than all else in a loan, so each thread keeps some that were only read.
+thread_local c10::SmallVector<Tensor, 8> spare_loans;
+
+c10::DispatchKeySet spare_keys() {
+  static const auto keys = [](bool inference) {
+    const c10::InferenceMode mode(inference);
+    return at::detail::make_tensor<c10::TensorImpl>(c10::DispatchKeySet(DispatchKey::CPU),
+                                                    caffe2::TypeMeta::Make<float>(), Device(c10::kCPU))
+        .key_set();
+  };
+  static const c10::DispatchKeySet usual = keys(false), inference = keys(true);
+  return c10::InferenceMode::is_enabled() ? inference : usual;
+}
+
+Tensor spare_alias(const Tensor& like) {
+  auto& spares = spare_loans;
+  if (spares.empty() || like.is_quantized() || !(like.key_set() & kLazyValueKeys).empty()) return {};
+  Tensor host = spares.pop_back_val();
+  if (host.key_set() != spare_keys()) return {};
+  host.unsafeGetTensorImpl()->set_storage_and_dtype(twin_of(like.storage()), like.dtype());
+  copy_geometry(like, host);
+  return host;
+}
+
+void keep_spare(Tensor& host) {
+  auto* impl = host.unsafeGetTensorImpl();
+  auto& spares = spare_loans;
+  if (spares.size() == spares.capacity() || host.use_count() > 1 || host.weak_use_count() > 1 ||
+      impl->pyobj_slot()->load_pyobj() || impl->autograd_meta() || !impl->allow_tensor_metadata_change())
+    return;
+  impl->release_resources();
+  spares.push_back(std::move(host));
+}
+
 // Gives the sparse tensor `to` the shape and the converted parts of `from`.
 template <class Convert>
 void copy_parts(const Tensor& from, const Tensor& to, Convert&& convert) {
@@ -106,6 +140,12 @@ NPU_EXPOSE(on_device,
 
 }  // namespace
 
+Loans::~Loans() {
+  for (Loan& loan : all) {
+    if (loan.twin && !loan.written) keep_spare(loan.host);
+  }
+}
+
 Tensor Loans::lend(const Tensor& tensor, bool written, bool look_up) {
   if (!tensor.is_privateuseone()) return tensor;
   if (look_up) {
@@ -122,7 +162,8 @@ Tensor Loans::lend(const Tensor& tensor, bool written, bool look_up) {
   check_in_bounds(tensor);
   std::optional<c10::InferenceMode> mode;
   if (written && tensor.is_inference() != c10::InferenceMode::is_enabled()) mode.emplace(tensor.is_inference());
-  Tensor host = alias(twin_of(tensor.storage()), tensor, lend_part);
+  Tensor host = written ? Tensor() : spare_alias(tensor);
+  if (!host.defined()) host = alias(twin_of(tensor.storage()), tensor, lend_part);
   // foreach and fused kernels bump the version themselves.
   if (written && !tensor.is_inference())
     host.unsafeGetTensorImpl()->set_version_counter(tensor.unsafeGetTensorImpl()->version_counter());

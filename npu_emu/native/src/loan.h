@@ -17,6 +17,8 @@ class Loans {
     bool written;
   };
 
+  ~Loans();
+
   // A tensor passed twice gets one loan: kernels compare `out` with their inputs by identity.
   // Looking for it is linear, so members of lists do without.
   Tensor lend(const Tensor& tensor, bool written, bool look_up);

@@ -155,7 +155,7 @@ bool run_arithmetic(const Entry& entry, int64_t number, Stack& stack) {
   return narrow.has_value();
 }
 
-void report_non_finite(const Entry& entry, const Stack& arguments, const Stack& results) {
+void report_non_finite(const Entry& entry, Values arguments, const Stack& results) {
   Stack found;
   const auto scan = [&](const Tensor& tensor) {
     if (has_non_finite(tensor)) found.emplace_back(tensor);

@@ -10,6 +10,6 @@ namespace npu_emu {
 bool run_arithmetic(const Entry& entry, int64_t arithmetic, Stack& stack);
 
 // Hands Python the results and written arguments that hold an inf or a nan.
-void report_non_finite(const Entry& entry, const Stack& arguments, const Stack& results);
+void report_non_finite(const Entry& entry, Values arguments, const Stack& results);
 
 }  // namespace npu_emu

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Generator.h>
 
+#include <bit>
 #include <map>
 #include <set>
 
@@ -11,10 +12,10 @@
 namespace npu_emu {
 namespace {
 
-// An operator outside aten can be deleted and another defined at its address, so the schema is part of the key.
+// An operator outside aten and npu can be deleted and another defined at its address, so the schema is part of the key.
 auto& entries = *new std::map<std::tuple<const void*, DispatchKey, std::string>, Entry>;
 auto& distinct_rules = *new std::set<Rule>;  // never freed, since another thread may be using one
-int64_t rule_epoch = 0;
+std::atomic<int64_t> rule_epoch = 0;
 
 bool passes(const Entry& entry, const Rule& rule, c10::ArrayRef<IValue> arguments) {
   bool fine = !rule.has(Rule::Inspect);
@@ -44,6 +45,44 @@ bool passes(const Entry& entry, const Rule& rule, c10::ArrayRef<IValue> argument
   return fine;
 }
 
+// What a `ByShape` kernel's choice depends on. Nothing if it has arguments of any other kind.
+using Signature = c10::SmallVector<int64_t, 48>;
+
+std::optional<Signature> signature_of(const Entry& entry, Values arguments) {
+  Signature found{rule_epoch, reinterpret_cast<int64_t>(&entry)};
+  for (const IValue& argument : arguments) {
+    if (argument.isTensor() && argument.toTensor().defined()) {
+      const Tensor& tensor = argument.toTensor();
+      if (tensor.is_nested() || tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) return std::nullopt;
+      found.append({tensor.dim(), int64_t(tensor.scalar_type()), int64_t(tensor.key_set().raw_repr())});
+      found.append(tensor.sizes().begin(), tensor.sizes().end());
+    } else if (argument.isNone() || argument.isTensor()) {
+      found.push_back(-1);
+    } else if (argument.isDouble()) {
+      found.append({-2, std::bit_cast<int64_t>(argument.toDouble())});
+    } else if (argument.isInt() || argument.isBool()) {
+      found.append({-3, argument.isInt() ? argument.toInt() : argument.toBool()});
+    } else {
+      return std::nullopt;
+    }
+  }
+  return found;
+}
+
+// A model's layers make the same call one after another, so a few answers are enough.
+int64_t chosen_kernel(const Entry& entry, const Rule& rule, Values arguments) {
+  thread_local std::array<std::pair<Signature, int64_t>, 4> recent;
+  thread_local size_t oldest = 0;
+  const auto signature = signature_of(entry, arguments);
+  if (!signature) return rule.kernel;
+  for (const auto& [seen, kernel] : recent) {
+    if (seen == *signature) return kernel;
+  }
+  const int64_t kernel = ask("choose", entry.id(), rule.kernel, for_python(arguments)).toInt();
+  recent[oldest++ % recent.size()] = {*signature, kernel};
+  return kernel;
+}
+
 // Python has None for an undefined tensor, and sends lists as tuples because an empty list has no type.
 IValue conform(const IValue& value, const c10::TypePtr& type) {
   if (value.isNone() && type->kind() == c10::TypeKind::TensorType) return Tensor();
@@ -64,6 +103,10 @@ NPU_EXPOSE(forget_rule, [](std::string name) {
   for (auto& [key, entry] : entries) {
     if (entry.name == name) entry.cached = nullptr;
   }
+});
+NPU_EXPOSE(operator_kernel, [](std::string name, std::string overload) {
+  const auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
+  return -reinterpret_cast<int64_t>(new c10::OperatorHandle(handle));  // never freed
 });
 NPU_EXPOSE(as_number, [](IValue value) { return value; });  // a dtype arrives as its ScalarType
 NPU_EXPOSE(dtype_name, [](IValue dtype) { return std::string(c10::toString(dtype.toScalarType())); });
@@ -91,7 +134,7 @@ Entry::Entry(const c10::OperatorHandle& handle, DispatchKey key)
 
 const Rule& Entry::rule() {
   if (const Rule* known = cached.load(std::memory_order_acquire); C10_LIKELY(known)) return *known;
-  const int64_t epoch = (Lock(state_mutex()), rule_epoch);
+  const int64_t epoch = rule_epoch;
   const auto answer = ask("rule", id()).toTuple();
   const auto& fields = answer->elements();
   Rule fresh{fields[0].toInt(), fields[1].toInt(), fields[2].toInt(), fields[3].toInt(),
@@ -105,7 +148,7 @@ const Rule& Entry::rule() {
 }
 
 Entry& entry_for(const c10::OperatorHandle& op, DispatchKey host_key) {
-  const bool permanent = op.operator_name().name.starts_with("aten::");
+  const bool permanent = op.operator_name().name.starts_with("aten::") || op.operator_name().name.starts_with("npu::");
   std::string schema = permanent ? "" : c10::toString(op.schema());
   Lock lock(state_mutex());
   Entry& entry = entries.try_emplace({&op.schema(), host_key, std::move(schema)}, op, host_key).first->second;
@@ -114,8 +157,14 @@ Entry& entry_for(const c10::OperatorHandle& op, DispatchKey host_key) {
 }
 
 int64_t admit_call(Entry& entry, const Rule& rule, c10::ArrayRef<IValue> arguments) {
-  if (C10_LIKELY(passes(entry, rule, arguments)) || is_quiet()) return rule.kernel;
+  if (C10_LIKELY(passes(entry, rule, arguments)) || is_quiet())
+    return rule.has(Rule::ByShape) ? chosen_kernel(entry, rule, arguments) : rule.kernel;
   return ask("inspect", entry.id(), for_python(arguments)).toInt();
+}
+
+bool is_plain_call(const Rule& rule, const Tensor& only) {
+  return !rule.kernel && !rule.has(Rule::Inspect) && !rule.has(Rule::BaseFormats) && only.dim() <= rule.max_rank &&
+         (rule.allowed[0] >> int(only.scalar_type()) & 1);
 }
 
 IValue for_python(c10::ArrayRef<IValue> arguments) {
@@ -143,6 +192,7 @@ void call_or_rescue(const Entry& entry, c10::ArrayRef<IValue> arguments, Stack& 
 }
 
 void run_python_kernel(const Entry& entry, int64_t kernel, Stack& stack) {
+  if (kernel < 0) return reinterpret_cast<const c10::OperatorHandle*>(-kernel)->callBoxed(stack);
   const auto results =
       ask("compute", entry.id(), kernel, for_python(torch::jit::pop(stack, entry.arguments))).toTuple();
   const auto& returns = entry.op.schema().returns();

@@ -16,7 +16,8 @@ struct Rule {
     Synchronizes = 8,
     DeviceRandom = 16,
     ScanResults = 32,
-    ContiguousResults = 64
+    ContiguousResults = 64,
+    ByShape = 128
   };
 
   int64_t flags, kernel, max_rank, host_scalars, host_tensors, host_results, arithmetic;
@@ -56,6 +57,9 @@ void each_new_result(const Entry& entry, const Stack& results, Visit&& visit) {
 
 Entry& entry_for(const c10::OperatorHandle& op, DispatchKey host_key);
 
+// Whether a call with this one tensor needs neither a second look nor a kernel of Python's.
+bool is_plain_call(const Rule& rule, const Tensor& only);
+
 // Applies the rule to a call, asking Python where it must. Returns the Python kernel to run, or 0.
 int64_t admit_call(Entry& entry, const Rule& rule, c10::ArrayRef<IValue> arguments);
 
@@ -67,7 +71,7 @@ IValue for_python(c10::ArrayRef<IValue> arguments);
 // chip has, so after an error Python may offer another kernel.
 void call_or_rescue(const Entry& entry, c10::ArrayRef<IValue> arguments, Stack& stack);
 
-// Runs a Python kernel on the arguments at the top of the stack.
+// Runs a kernel that Python has chosen on the arguments at the top of the stack. A negative one is an operator.
 void run_python_kernel(const Entry& entry, int64_t kernel, Stack& stack);
 
 }  // namespace npu_emu

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import math
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from npu_emu.api import Call, Check, ErrorCode, Kernel, Operator, Rule, Settings
+from npu_emu.api import ByShape, Call, Check, ErrorCode, Kernel, Operator, Rule, Settings
 from npu_emu_plugins._dtypes import cpp_type
 from npu_emu_plugins.quirks._common import OP_API, ops_error
 from npu_emu_plugins.quirks._recomputed import RecomputedAttention
@@ -90,48 +91,48 @@ def _additive(mask: Tensor | None, query: Tensor) -> Tensor | None:
     return torch.zeros_like(mask, dtype=query.dtype).masked_fill_(mask.logical_not(), -math.inf)
 
 
-def _fused(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None
-) -> Tensor:
-    if mask is not None and mask.ndim == 3:
-        mask = mask.unsqueeze(0)
-    if dropout or value.shape[3] != query.shape[3]:  # beyond torch's fused CPU kernel
-        return RecomputedAttention.apply(query, key, value, mask, dropout, causal, scale)
-    # The kernel lays its output out like the query, and writes only part of it if the query was expanded.
-    query = query.contiguous()
-    key, value = (each if each.stride(3) == 1 else each.contiguous() for each in (key, value))
-    output, _ = torch._scaled_dot_product_flash_attention_for_cpu(
-        query, key, value, 0.0, causal, attn_mask=_additive(mask, query), scale=scale
-    )
-    return output.contiguous()
+def _recomputed(*arguments: Any, scale: float | None, enable_gqa: bool) -> Tensor:
+    query, key, value, mask, dropout, causal = arguments
+    mask = mask.unsqueeze(0) if mask is not None and mask.ndim == 3 else mask
+    return RecomputedAttention.apply(query, key, value, mask, dropout, causal, scale)
+
+
+def _math(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *rest: Any, **options: Any) -> Tensor:
+    return torch._scaled_dot_product_attention_math(query, key, value, _additive(mask, query), *rest, **options)[0]
+
+
+def _grouped_math(*arguments: Any, scale: float | None, enable_gqa: bool) -> Tensor:
+    """The fused kernel groups heads without being asked."""
+    return _math(*arguments, scale=scale, enable_gqa=True)
+
+
+def _choose(
+    compatible: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    **_: Any,
+) -> Kernel:
+    if error := _invalid(query, key, value, mask):
+        raise error
+    if not _is_fused(query, key, value, mask, compatible):
+        return _math
+    if error := _invalid_when_fused(mask, dropout, causal):
+        raise error
+    if not _is_documented(query, key, value, mask):
+        return _grouped_math
+    beyond_torchs_kernel = dropout or value.shape[3] != query.shape[3]
+    return _recomputed if beyond_torchs_kernel else torch.ops.npu_emu.attend.default
 
 
 @cache
 def _attention(compatible: bool) -> Kernel:
-    def attend(
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | None,
-        dropout: float,
-        causal: bool,
-        *,
-        scale: float | None,
-        enable_gqa: bool,
-    ) -> Tensor:
-        if error := _invalid(query, key, value, mask):
-            raise error
-        if _is_fused(query, key, value, mask, compatible):
-            if error := _invalid_when_fused(mask, dropout, causal):
-                raise error
-            if _is_documented(query, key, value, mask):
-                return _fused(query, key, value, mask, dropout, causal, scale)
-            enable_gqa = True  # the fused kernel groups heads without being asked
-        return torch._scaled_dot_product_attention_math(
-            query, key, value, _additive(mask, query), dropout, causal, scale=scale, enable_gqa=enable_gqa
-        )[0]
-
-    return attend
+    attend = ByShape(partial(_choose, compatible))
+    # In compatible mode the choice depends on torch's switches too, so it cannot be remembered.
+    return attend.__call__ if compatible else attend
 
 
 def _report(compatible: bool, call: Call) -> None:
