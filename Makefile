@@ -7,9 +7,11 @@ export NPU_EMU_BIN := $(abspath $(BIN))
 
 .PHONY: demo test sweep clients bench docs clean
 
+# The first check must fail, with status 1: its script has three faults.
 demo: $(VENV)/.demo-$(TORCH)
-	$(BIN)/npu-emu doctor
-	for soc in ascend910b ascend310b ascend910_9391 ascend950; do NPU_SOC=$$soc $(BIN)/python examples/generate.py || exit 1; done
+	$(BIN)/npu-emu check --html build/finetune.html -- $(BIN)/python examples/finetune.py; test $$? -eq 1
+	$(BIN)/npu-emu check --fail-on error,race,gap,fallback -- $(BIN)/python examples/finetune_fixed.py
+	@echo "The report on the faulty script is in build/finetune.html"
 
 test: $(VENV)/.dev-$(TORCH)
 	$(BIN)/npu-emu doctor

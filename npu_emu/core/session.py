@@ -162,7 +162,9 @@ def start() -> None:
                 "Cannot re-initialize NPU in forked subprocess. To use NPU with "
                 "multiprocessing, you must use the 'spawn' start method"
             )
-            raise findings.refusal("torch.npu.init", RuntimeError(message), "Ascend/pytorch: torch_npu/npu/__init__.py")
+            advice = 'Start workers with `multiprocessing.get_context("spawn")`, or fork before the npu is first used.'
+            source = "Ascend/pytorch: torch_npu/npu/__init__.py"
+            raise findings.refusal("torch.npu.init", RuntimeError(message), source, advice)
         _starting = True
         try:
             current()._take_over()

@@ -54,7 +54,7 @@ class Run:
     def failure(self) -> str | None:
         """How the command ended, unless it ended well."""
         if self.stopped:
-            return f"{self.stopped} after {self.seconds:.0f} s"
+            return f"{'was ' * (self.stopped == 'interrupted')}{self.stopped} after {self.seconds:.0f} s"
         if self.exit_code < 0:
             return f"was killed by signal {-self.exit_code} ({signal.strsignal(-self.exit_code)})"
         return f"exited with status {self.exit_code}" if self.exit_code else None
@@ -141,6 +141,11 @@ class Report:
         ]
         self.not_run: list[str] = []
         self.notes: list[str] = []
+        self._doubts = {
+            (each.soc, found.op, found.file, found.line)
+            for each in self.sightings
+            if (found := each.finding).kind == "unverified"
+        }
         linecache.checkcache()
 
     def entries(self, status: Status = "new") -> list[Entry]:
@@ -157,6 +162,11 @@ class Report:
 
     def fails(self, entry: Entry) -> bool:
         return entry.kind in self.fail_on and entry.sightings[0].status == "new"
+
+    def doubted_on(self, entry: Entry) -> list[str]:
+        """The chips that lack this entry only because the evidence for them is weak."""
+        others = (run.soc for run in self.runs if run.soc not in entry.socs and entry.kind == "error")
+        return [soc for soc in others if (soc, entry.op, entry.file, entry.line) in self._doubts]
 
     def counts(self, run: Run) -> dict[Kind, int]:
         """How many new entries of each kind concern a chip."""

@@ -21,12 +21,19 @@ def _ticks(largest: float) -> list[float]:
     return [step * number for number in range(math.ceil(largest / step) + 1)]
 
 
+def _from_first_use(timeline: list[tuple[float, int]]) -> list[tuple[float, int]]:
+    """Start-up takes a different time in each run, which would shift the chips' curves apart."""
+    first = next((seconds for seconds, size in timeline if size), timeline[0][0])
+    return [(0, 0), *((seconds - first, size) for seconds, size in timeline if seconds >= first)]
+
+
 def _chart(report: Report) -> dict[str, Any] | None:
     if not (peak := max((run.peak for run in report.runs if run.timeline), default=0)):
         return None
     unit, name = next((1 << 10 * power, name) for power, name in _UNITS if peak >= 1 << 10 * power)
     sizes = _ticks(1.05 * peak / unit)
-    times = _ticks(max(0.1, *(run.timeline[-1][0] for run in report.runs if run.timeline)))
+    timelines = {number: _from_first_use(run.timeline) for number, run in enumerate(report.runs) if run.timeline}
+    times = _ticks(max(0.1, *(timeline[-1][0] for timeline in timelines.values())))
 
     def x(seconds: float) -> float:
         return round(_WIDTH * seconds / times[-1], 1)
@@ -43,7 +50,7 @@ def _chart(report: Report) -> dict[str, Any] | None:
             {
                 "run": run,
                 "colour": number,
-                "points": " ".join(f"{x(at)},{y(size)}" for at, size in [(run.timeline[0][0], 0), *run.timeline]),
+                "points": " ".join(f"{x(at)},{y(size)}" for at, size in timelines[number]),
                 "limit": y(run.capacity) if run.capacity <= unit * sizes[-1] else None,
             }
             for number, run in enumerate(report.runs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -175,7 +176,7 @@ def _value(key: str, value: Any, folder: Path) -> Any:
 def _table(path: Path) -> Any:
     """Our table, or None. A file that does not mention us is none of our business, even if it is broken."""
     content = read_bytes(path)
-    if b"npu" not in content.lower().replace(b"\0", b""):
+    if not re.search(rb"\bnpu", content.replace(b"\0", b""), re.IGNORECASE):
         return None
     try:
         document = tomllib.loads(content.decode("utf-8-sig"))

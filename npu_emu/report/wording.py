@@ -73,7 +73,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def size(number: int) -> str:
-    return str(Size(number))
+    return re.sub(r"(?<=[0-9]{3})\.[0-9]+", "", str(Size(number)))
 
 
 def memory(run: Run) -> str:
@@ -82,15 +82,11 @@ def memory(run: Run) -> str:
 
 def summary(report: Report, run: Run) -> str:
     parts = [counted(number, kind) for kind, number in report.counts(run).items()]
-    return ", ".join([f"the command {_was(run.failure)}"] * bool(run.failure) + parts) or "no findings"
-
-
-def _was(failure: str | None) -> str:
-    return f"was {failure}" if failure and failure.startswith("interrupted") else failure or ""
+    return ", ".join([f"the command {run.failure}"] * bool(run.failure) + parts) or "no findings"
 
 
 def failure(run: Run) -> str:
-    return f"On {run.soc} the command {_was(run.failure)}."
+    return f"On {run.soc} the command {run.failure}."
 
 
 def conclusion(report: Report) -> str:
@@ -122,21 +118,25 @@ def chips(report: Report, socs: Sequence[str]) -> str:
     return f"all {len(socs)} chips" if len(socs) == len(report.runs) else f"only {', '.join(socs)}"
 
 
-def _some(items: Iterable[list[str]], most: int = _MOST_SHOWN) -> list[str]:
+def _some(items: Iterable[list[str]]) -> list[str]:
     groups = list(items)
-    return [line for group in groups[:most] for line in group] + [f"and {len(groups) - most} more"] * (
-        len(groups) > most
-    )
+    rest = [f"and {len(groups) - _MOST_SHOWN} more"] if len(groups) > _MOST_SHOWN else []
+    return [line for group in groups[:_MOST_SHOWN] for line in group] + rest
 
 
 def details(report: Report, entry: Entry) -> dict[str, list[str]]:
     """The body of an entry, as printable lines under labels."""
     calls = max(map(entry.count, entry.socs))
-    ranks = f"; rank{'s' * (len(entry.ranks) > 1)} {', '.join(map(str, entry.ranks))}" if entry.ranks else ""
+    where = {
+        chips(report, entry.socs): True,
+        counted(calls, "time"): calls > 1,
+        f"rank{'s' * (len(entry.ranks) > 1)} {', '.join(map(str, entry.ranks))}": entry.ranks,
+        f"unverified on {', '.join(report.doubted_on(entry))}": report.doubted_on(entry),
+    }
     body = {
         "library": _some([f"{place(*each)}  {source_line(*each)}"] for each in entry.libraries),
         "operands": entry.operands[:MOST_OPERANDS],
-        "chips": [chips(report, entry.socs) + (f"; {counted(calls, 'time')}" if calls > 1 else "") + ranks],
+        "chips": ["; ".join(text for text, applies in where.items() if applies)],
         "message": _some(
             lines(message if socs == entry.socs else f"[{', '.join(socs)}] {message}")
             for message, socs in entry.messages.items()

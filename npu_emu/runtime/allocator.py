@@ -173,7 +173,9 @@ def _out_of_memory(device: int, size: int) -> None:
 def _unallocated(needed: int, held: int) -> None:
     problem = "its data is not allocated yet" if held == 0 else f"its storage holds only {held} of {needed} bytes"
     message = f"The tensor has a non-zero number of elements, but {problem}.{error_suffix('OPS', ErrorCode.VALUE)}"
-    raise findings.refusal("storage", RuntimeError(message), "Ascend/op-plugin: op_plugin/utils/op_api_common.h")
+    advice = "Give the storage its size back, with `tensor.untyped_storage().resize_(nbytes)`, before using the tensor."
+    source = "Ascend/op-plugin: op_plugin/utils/op_api_common.h"
+    raise findings.refusal("storage", RuntimeError(message), source, advice)
 
 
 def _host_available() -> int | None:

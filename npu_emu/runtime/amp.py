@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
+from torch.amp.autocast_mode import _cast
 
 from npu_emu.core import operators
 from npu_emu.core import session as sessions
 from npu_emu.errors import ProfileError, did_you_mean
-from npu_emu.findings import failed_check
+from npu_emu.findings import failed_check, go_on_or_raise
 from npu_emu.native import library
 from npu_emu.runtime import devices
 from npu_emu.soc import tables
@@ -31,8 +32,13 @@ _applied: dict[Path, Any] = {}
 def _ban(bans: Any, name: str) -> None:
     message = _UNSAFE_BCE if name == "binary_cross_entropy" else f"aten::{name} is unsafe to autocast."
 
-    def refuse(*arguments: Any, **keywords: Any) -> NoReturn:
-        raise failed_check(f"aten::{name}", message, source="Ascend/pytorch: torch_npu/csrc/aten/AutoCastOps.cpp")
+    source = "Ascend/pytorch: torch_npu/csrc/aten/AutoCastOps.cpp"
+    advice = 'Call it on float32 tensors, within `torch.autocast("npu", enabled=False)`.'
+
+    def refuse(*arguments: Any, **keywords: Any) -> Any:
+        go_on_or_raise(failed_check(f"aten::{name}", message, source=source, advice=advice))
+        with torch.autocast("npu", enabled=False):
+            return operators.overload(f"aten::{name}")(*_cast(arguments, "npu", torch.float32), **keywords)
 
     bans.impl(name, "AutocastPrivateUse1", refuse)
 

@@ -19,6 +19,7 @@ _WATCHED: tuple[EventKind, ...] = (
     *("record_event", "wait_event", "synchronize_event", "synchronize_stream", "synchronize_device"),
     *("seed_generator", "seek_generator"),
 )
+_GENERATOR_ADVICE = "Seed the generator, and read or set its state, outside the capture."
 _INNER = "EE9999: Inner Error!\n"
 _SOURCE = "Ascend/pytorch: torch_npu/csrc/core/npu/NPUGraph.cpp; vllm-project/vllm-ascend issues 3963 and 13792"
 
@@ -72,9 +73,13 @@ def _watch(event: RuntimeEvent) -> None:
             capture.events[event.event] = capture.seen[stream] | Counter({stream: capture.steps(stream)})
     elif event.kind == "synchronize_event":
         if any(event.event in each.events for each in _captures):
-            raise refusal(acl_error("aclrtSynchronizeEvent(event)", 107028, f"{_INNER}reason=event is captured"))
+            error = acl_error("aclrtSynchronizeEvent(event)", 107028, f"{_INNER}reason=event is captured")
+            findings.go_on_or_raise(refusal(error, "Wait on a stream instead, with `stream.wait_event(event)`."))
     elif _capture_of(stream):
-        raise _forbidden(event)
+        error = _forbidden(event)
+        if event.kind.startswith("synchronize"):  # the program would go on with values that were never computed
+            raise error
+        findings.go_on_or_raise(error)
 
 
 def _forbidden(event: RuntimeEvent) -> Exception:
@@ -83,13 +88,14 @@ def _forbidden(event: RuntimeEvent) -> Exception:
             RuntimeError(
                 "NPUGeneratorImpl::set_current_seed can be called during stream capture "
                 "only if new seed is the same as the original seed."
-            )
+            ),
+            _GENERATOR_ADVICE,
         )
     if event.kind == "seek_generator":
         message = (
             "Cannot call NPUGeneratorImpl::get_offset or set_offset while in capture mode during NPU graph capture."
         )
-        return refusal(RuntimeError(message + error_suffix("PTA", ErrorCode.NOT_SUPPORT)))
+        return refusal(RuntimeError(message + error_suffix("PTA", ErrorCode.NOT_SUPPORT)), _GENERATOR_ADVICE)
     detail = f"{_INNER}Not allow to synchronize captured-stream, stream_id={event.stream}. reason=stream is captured"
     return refusal(
         acl_error("c10_npu::acl::AclrtSynchronizeStreamWithTimeout(stream)", 107027, detail),
@@ -100,7 +106,8 @@ def _forbidden(event: RuntimeEvent) -> Exception:
 def begin(graph: int, origin: StreamKey) -> Capture:
     if _capture_of(origin):
         raise refusal(
-            acl_error("c10_npu::acl::AclmdlRICaptureBegin(stream)", 107027, f"{_INNER}reason=stream is captured")
+            acl_error("c10_npu::acl::AclmdlRICaptureBegin(stream)", 107027, f"{_INNER}reason=stream is captured"),
+            "End one capture before beginning the next.",
         )
     capture = Capture(graph, origin)
     capture.add(origin)
@@ -129,7 +136,6 @@ def end(capture: Capture) -> None:
             f"{_INNER}rtStreamEndCapture execution failed, "
             "reason=capture model contains a stream that was not joined to the original stream"
         )
-        raise refusal(
-            acl_error("c10_npu::acl::AclmdlRICaptureEnd(capture_stream_, &model_ri)", 107025, detail),
-            "Before capture ends, call `torch.npu.current_stream().wait_stream(side)` for each side stream.",
-        )
+        error = acl_error("c10_npu::acl::AclmdlRICaptureEnd(capture_stream_, &model_ri)", 107025, detail)
+        advice = "Before capture ends, call `torch.npu.current_stream().wait_stream(side)` for each side stream."
+        findings.go_on_or_raise(refusal(error, advice))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from npu_emu.core.session import Session
 from npu_emu.errors import ErrorCode, c_integer
-from npu_emu.findings import failed_check
+from npu_emu.findings import failed_check, go_on_or_raise
 
 _SOURCE = "Ascend/pytorch: torch_npu/csrc/core/npu/register/OptionsManager.cpp"
 
@@ -21,7 +21,8 @@ def check(session: Session) -> None:
         (c_integer("ACL_DEVICE_SYNC_TIMEOUT", 1) > 0, "ACL_DEVICE_SYNC_TIMEOUT must be positive."),
     ):
         if not valid:
-            raise failed_check("torch.npu.init", message, "PTA", ErrorCode.VALUE, _SOURCE)
+            advice = "Unset the variable, or give it a valid value."
+            go_on_or_raise(failed_check("torch.npu.init", message, "PTA", ErrorCode.VALUE, _SOURCE, advice))
     if session.settings.streams_per_device not in (None, 8, 32):
         session.warn(
             "STREAMS_PER_DEVICE only support 8 or 32, but get other value, so reset it to the default value 32"

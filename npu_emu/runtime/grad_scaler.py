@@ -147,10 +147,11 @@ class GradScaler(torch.amp.GradScaler):
             result = optimizer.step(*args, **kwargs, grad_scaler=self)  # type: ignore[call-overload]
         except TypeError as error:
             # torch_npu keeps an old convention here, which torch's own `fused=True` optimisers reject.
-            if "grad_scaler" in str(error):
-                advice = "Pass fused=False (optim='adamw_torch' in transformers), or use torch.amp.GradScaler('npu')."
-                findings.report("error", "torch.npu.amp.GradScaler.step", str(error), source=_SOURCE, advice=advice)
-            raise
+            if "grad_scaler" not in str(error):
+                raise
+            advice = "Pass fused=False (optim='adamw_torch' in transformers), or use torch.amp.GradScaler('npu')."
+            findings.refuse("torch.npu.amp.GradScaler.step", error, _SOURCE, advice)
+            return super().step(optimizer, *args, **kwargs)
         self._per_optimizer_states[id(optimizer)]["stage"] = OptState.STEPPED
         return result
 

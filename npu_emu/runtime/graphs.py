@@ -23,7 +23,12 @@ _by_number: weakref.WeakValueDictionary[int, NPUGraph] = weakref.WeakValueDictio
 
 
 def _refuse(message: str, code: ErrorCode | None = None) -> NoReturn:
-    raise capture.refusal(RuntimeError(message + (error_suffix("PTA", code) if code else "")))
+    advice = "Capture a new graph in one `with torch.npu.graph(graph):` block, and replay it after the block."
+    raise capture.refusal(RuntimeError(message + (error_suffix("PTA", code) if code else "")), advice)
+
+
+def _unsupported(message: str, advice: str) -> None:
+    findings.go_on_or_raise(capture.refusal(RuntimeError(message + error_suffix("PTA", ErrorCode.NOT_SUPPORT)), advice))
 
 
 def is_current_stream_capturing() -> bool:
@@ -48,11 +53,13 @@ class NPUGraph:
             )
         if not profile.graph_capture:
             # The refusal is certain, but no log shows its wording.
-            _refuse(f"NPU graph capture is not supported on {profile.device_name}.", ErrorCode.NOT_SUPPORT)
+            _unsupported(
+                f"NPU graph capture is not supported on {profile.device_name}.", "Run the step without a graph."
+            )
         if environment.task_queue_level() == 2:
-            _refuse(
+            _unsupported(
                 "Do not support TASK_QUEUE_ENABLE = 2 during NPU graph capture, please export TASK_QUEUE_ENABLE=1/0.",
-                ErrorCode.NOT_SUPPORT,
+                "Unset TASK_QUEUE_ENABLE.",
             )
         if self._finished or self._capture:
             _refuse(

@@ -9,7 +9,7 @@ import torch
 
 from npu_emu.core import session as sessions
 from npu_emu.errors import ErrorCode, error_suffix
-from npu_emu.findings import failed_check
+from npu_emu.findings import failed_check, go_on_or_raise
 
 
 def is_support_inf_nan() -> bool:
@@ -24,7 +24,10 @@ def get_npu_overflow_flag() -> bool:
     if is_support_inf_nan():
         message = "Unsupported api when soc_version >= Ascend910B1, please use npu_check_overflow"
         source = "Ascend/pytorch: torch_npu/npu/utils.py"
-        raise failed_check("torch.npu.get_npu_overflow_flag", message, "PTA", ErrorCode.NOT_SUPPORT, source)
+        advice = "Call `torch.npu.utils.npu_check_overflow(tensor)`, which works on every chip."
+        go_on_or_raise(
+            failed_check("torch.npu.get_npu_overflow_flag", message, "PTA", ErrorCode.NOT_SUPPORT, source, advice)
+        )
     return bool(torch.ops.npu.npu_get_float_status(torch.empty(8, device="npu"))[0].item())
 
 
@@ -54,7 +57,8 @@ def _check_mode(session: sessions.Session) -> None:
             "INF_NAN_MODE_ENABLE shouldn't be set to 0 on the current device. If you want to disable "
             "inf-nan mode, please export INF_NAN_MODE_FORCE_DISABLE=1"
         )
-        raise failed_check("torch.npu.init", message, source=session.profile.evidence["overflow"].source)
+        source = session.profile.evidence["overflow"].source
+        go_on_or_raise(failed_check("torch.npu.init", message, source=source, advice="Unset INF_NAN_MODE_ENABLE."))
 
 
 def install() -> None:

@@ -13,8 +13,8 @@ from typing import Any
 
 from npu_emu import findings
 from npu_emu.core import session as sessions
-from npu_emu.errors import ErrorCode, c_integer, error_suffix
-from npu_emu.findings import failed_check
+from npu_emu.errors import ErrorCode, c_integer, did_you_mean, error_suffix
+from npu_emu.findings import failed_check, go_on_or_raise
 from npu_emu.runtime import devices
 
 _COMPATIBLE = "TORCH_NPU_USE_COMPATIBLE_IMPL"
@@ -51,7 +51,9 @@ def _accepted(name: str, value: str) -> str:
     """The value that an option takes on this chip when a program asks for `value`."""
     session = sessions.current()
     if name not in _NAMES:
-        raise failed_check("torch.npu.set_option", f"invalid npu option name:{name}", source=_SOURCE)
+        advice = f"Remove the option, or correct its name.{did_you_mean(name, _NAMES)}"
+        message = f"invalid npu option name:{name}"
+        go_on_or_raise(failed_check("torch.npu.set_option", message, source=_SOURCE, advice=advice))
     locked = {
         "jitCompile": not session.profile.legacy_kernels and "jit_compile",
         "ALLOW_INTERNAL_FORMAT": session.profile.internal_formats == "locked_off" and "allow_internal_format",
@@ -67,7 +69,10 @@ def _accepted(name: str, value: str) -> str:
             "Jit compile set is disabled! If you want to set, "
             "please change the environment variable ACL_OP_INIT_MODE to 0 or 1."
         )
-        raise failed_check("torch.npu.set_compile_mode", message, "PTA", ErrorCode.NOT_SUPPORT, _SOURCE)
+        advice = "Unset ACL_OP_INIT_MODE, or leave jit_compile off."
+        go_on_or_raise(
+            failed_check("torch.npu.set_compile_mode", message, "PTA", ErrorCode.NOT_SUPPORT, _SOURCE, advice)
+        )
     return value
 
 

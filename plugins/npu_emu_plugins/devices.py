@@ -24,6 +24,7 @@ from npu_emu.api import (
 _WRAPPERS = "Ascend/pytorch: torchnpugen/utils.py"
 _KERNELS = "Ascend/op-plugin: op_plugin/utils/op_api_common.h"
 _ADVICE = "Move every tensor to one device first, with `.to(other.device)`."
+_WAIT_ADVICE = "Keep sizes independent of values: use `torch.where` for a mask, and give `output_size`."
 
 # The host needs a value, or a size that depends on values, before it can go on. A copy waits only across the bus.
 _SYNCHRONIZING = {
@@ -101,13 +102,17 @@ def _refuse_generator(call: Call) -> None:
     call.refuse(RuntimeError(f"Expected a 'npu' device type for generator but found '{call['generator'].device.type}'"))
 
 
+def _without_values(*arguments: object, **keywords: object) -> None:
+    raise RuntimeError("The result's size depends on values that were never computed.")
+
+
 def _wait_for_the_size(call: Call) -> None:
     if call.arguments.get("output_size") is None:
         device = next(tensor.device for _, tensor in call.tensors() if not tensor.is_cpu)
         try:
             torch.accelerator.current_stream(device).synchronize()
         except RuntimeError as refused:  # as during graph capture
-            call.refuse(refused)
+            call.refuse(refused, instead=_without_values)
 
 
 def _waiting(op: Operator) -> Check | None:
@@ -115,11 +120,13 @@ def _waiting(op: Operator) -> Check | None:
     if op.name in ("aten::index.Tensor", "aten::index.Tensor_out"):
         summary, usual = "a mask makes the host wait for the result's size", {"indices": (torch.int64, torch.int32)}
         source = "Ascend/op-plugin: op_plugin/utils/AdvancedIndex.cpp"
-        return Check(_wait_for_the_size, summary, when_outside=usual, source=source, confidence="source")
+        return Check(
+            _wait_for_the_size, summary, when_outside=usual, source=source, confidence="source", advice=_WAIT_ADVICE
+        )
     if op.name in ("aten::repeat_interleave.Tensor", "aten::repeat_interleave.self_Tensor"):
         summary = "without `output_size`, the host waits for the result's size"
         source = "Ascend/op-plugin: op_plugin/ops/opapi/RepeatInterLeaveKernelNpuOpApi.cpp"
-        return Check(_wait_for_the_size, summary, source=source, confidence="source")
+        return Check(_wait_for_the_size, summary, source=source, confidence="source", advice=_WAIT_ADVICE)
     return None
 
 

@@ -6,7 +6,29 @@ from npu_emu.api import ErrorCode, Operator, Profile, Rule, Settings, error_suff
 
 _CATCH_ALL = "Ascend/pytorch: torch_npu/csrc/aten/VariableFallbackKernel.cpp"
 _CSR_REDUCTIONS = "Ascend/pytorch: torch_npu/csrc/aten/ops/SparseCsrReductionFallbackKernelNpu.cpp"
-_ADVICE = "Each call copies to the host and back. Use an operator that the chip runs, or keep it out of hot loops."
+_NO_FAST_PATH = "Call `torch.backends.mha.set_fastpath_enabled(False)` once, and the layer stays on the chip."
+_UNFUSED = "Pass `fused=False` to the optimiser, and its step stays on the chip."
+_REMEDIES = {
+    **dict.fromkeys(("_transformer_encoder_layer_fwd", "_nested_tensor_from_mask"), _NO_FAST_PATH),
+    "_nested_tensor_from_mask_left_aligned": _NO_FAST_PATH,
+    **dict.fromkeys(("_fused_adam", "_fused_adamw", "_fused_adagrad"), _UNFUSED),
+}
+# The same values from operators that the chip runs, in terms of the operands `x` and `y`.
+_FORMULAS = {
+    "fmax": "torch.where(x.isnan() | (y > x), y, x)",
+    "fmin": "torch.where(x.isnan() | (y < x), y, x)",
+    "copysign": "torch.where(y.signbit(), -x.abs(), x.abs())",
+    "hypot": "(x * x + y * y).sqrt()",
+    "heaviside": "torch.where(x == 0, y, (x > 0).to(x.dtype))",
+    "huber_loss": "delta * F.smooth_l1_loss(x, y, beta=delta)",
+    "lcm": "(x * y).abs() // torch.gcd(x, y).clamp(min=1)",
+    "_logcumsumexp": "(x - x.amax(dim, keepdim=True)).exp().cumsum(dim).log() + x.amax(dim, keepdim=True)",
+    "special_entr": "-torch.xlogy(x, x)",
+    "special_xlog1py": "torch.where(x == 0, 0, x * y.log1p())",
+    "special_ndtri": "2**0.5 * torch.erfinv(2 * x - 1)",
+    "log_normal": "x.normal_(mean, std).exp_()",
+}
+_DENSE_ADVICE = "Use a dense, unquantised tensor for this step, as from `.to_dense()`, or run it on the CPU."
 _BACKENDS = {"sparse_csr": "SparseCsrnpu", "quantized": "Quantizednpu", "nested": "NestedTensornpu"}
 
 
@@ -14,17 +36,29 @@ def _names(op: Operator, overloads: tuple[str, ...]) -> bool:
     return op.layout == "dense" and (op.name in overloads or op.name.removeprefix("aten::") in overloads)
 
 
-def _unsupported(message: str, source: str) -> Rule:
+def _advice(op: Operator) -> str:
+    if op.layout != "dense":
+        return _DENSE_ADVICE
+    if not op.name.startswith("aten::"):
+        return "Its library has no npu kernel. Use the library's plain PyTorch path, or register one for PrivateUse1."
+    base = op.name.removeprefix("aten::").partition(".")[0].removesuffix("_").removesuffix("_backward")
+    if formula := _FORMULAS.get(base):
+        return f"Write `{formula}`, which stays on the chip."
+    return _REMEDIES.get(base, "Each call copies to the host and back. Batch the calls, or keep them out of hot loops.")
+
+
+def _unsupported(op: Operator, message: str, source: str) -> Rule:
     def refusal() -> Exception:
         return RuntimeError(message + error_suffix("OPS", ErrorCode.NOT_SUPPORT))
 
-    return Rule(where="nowhere", refusal=refusal, source=source, confidence="source")
+    return Rule(where="nowhere", refusal=refusal, source=source, confidence="source", advice=_advice(op))
 
 
 def _on_cpu(op: Operator, settings: Settings, *, route: str, warning: str, source: str) -> Rule:
     if settings.cpu_fallback:
-        return Rule(where="cpu", warning=warning, source=source, confidence="source", advice=_ADVICE)
+        return Rule(where="cpu", warning=warning, source=source, confidence="source", advice=_advice(op))
     return _unsupported(
+        op,
         f"The operator '{op.name}' would execute its main computation on CPU through {route}, "
         "but CPU fallback is disabled by TORCH_NPU_FALLBACK_CPU_DISABLE=1.",
         source,
@@ -42,13 +76,19 @@ def _catch_all(op: Operator, settings: Settings) -> Rule:
             source=_CATCH_ALL,
         )
     if op.layout == "sparse_coo":
-        return _unsupported(f"{caution}.", _CATCH_ALL)
+        return _unsupported(op, f"{caution}.", _CATCH_ALL)
     # No catch-all is registered for the other layouts, so torch's own error is raised.
     message = (
         f"Could not run '{op.name}' with arguments from the '{_BACKENDS[op.layout]}' backend. "
         "This could be because the operator doesn't exist for this backend."
     )
-    return Rule(where="nowhere", refusal=lambda: NotImplementedError(message), source=_CATCH_ALL, confidence="source")
+    return Rule(
+        where="nowhere",
+        refusal=lambda: NotImplementedError(message),
+        source=_CATCH_ALL,
+        confidence="source",
+        advice=_advice(op),
+    )
 
 
 @hookimpl

@@ -37,8 +37,7 @@ def _write_file(original: Callable[..., None], self: torch.UntypedStorage, *argu
     elif self.device.type == "npu":
         message = "The npu storage desc is unavailable: the tensor's storage is not an NPUStorageImpl."
         advice = "Drop _use_new_zipfile_serialization=False, or move the tensors to the CPU first."
-        findings.report("error", "torch.save", message, source=_LEGACY_SOURCE, advice=advice)
-        raise RuntimeError(message)
+        findings.refuse("torch.save", RuntimeError(message), _LEGACY_SOURCE, advice)
     original(self, *arguments)
 
 

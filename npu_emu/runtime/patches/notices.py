@@ -6,10 +6,11 @@ import atexit
 import re
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
+from npu_emu import findings
 from npu_emu.core import session as sessions
 from npu_emu.errors import ErrorCode, NotEmulatedError, error_suffix
 from npu_emu.ops import custom
@@ -27,14 +28,16 @@ def _excepthook(original: Callable[..., None], kind: type, error: BaseException,
         atexit.register(print, error_suffix("UNKNOWN", ErrorCode.EXCEPT).lstrip())
 
 
-def _retired(name: str) -> Callable[..., NoReturn]:
+def _retired(name: str) -> Callable[..., Any]:
     """Old code calls `torch.npu_rms_norm`. The name exists, and raises."""
 
-    def refuse(*arguments: object, **keywords: object) -> NoReturn:
-        raise RuntimeError(
-            f"torch.{name} is deprecated and will be removed in future version. Use torch_npu.{name} instead."
-            + error_suffix("PTA", ErrorCode.NOT_SUPPORT)
+    def refuse(*arguments: object, **keywords: object) -> Any:
+        message = f"torch.{name} is deprecated and will be removed in future version. Use torch_npu.{name} instead."
+        advice = f"Call `torch_npu.{name}`, which takes the same arguments."
+        findings.go_on_or_raise(
+            findings.failed_check(f"torch.{name}", message, "PTA", ErrorCode.NOT_SUPPORT, advice=advice)
         )
+        return getattr(torch.ops.npu, name)(*arguments, **keywords)
 
     refuse.__name__ = refuse.__qualname__ = name
     return refuse

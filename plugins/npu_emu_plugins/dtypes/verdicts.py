@@ -11,10 +11,13 @@ from npu_emu.api import Call, Check, Profile, acl_error
 from .tables import Support, cann_name
 
 _INVALID_PARAMETER = 161002
-_DTYPE_ADVICE = (
-    "Convert to a dtype in the list for this step, or run it on the CPU. "
-    "Complex data can be moved and indexed as `torch.view_as_real(x)`."
+_DTYPE_ADVICE = "Convert to a dtype in the list for this step, or run it on the CPU."
+_COMPLEX_ADVICE = (
+    "Do this step on `torch.view_as_real(x)`, which has a last dimension of two, and go back with "
+    "`torch.view_as_complex`. That suits indexing and moving; run complex arithmetic on the CPU."
 )
+_MASK_ADVICE = "Call `torch.npu.use_compatible_impl(True)` before pooling, and it gives indices instead of a mask."
+_CAST_ADVICE = "Cast on the CPU, before the tensor goes to the npu."
 _RANK_ADVICE = "Merge neighbouring dimensions that move together, or permute in several steps."
 
 
@@ -28,8 +31,22 @@ def on_device(value: object) -> list[torch.Tensor]:
     return [item for item in items if isinstance(item, torch.Tensor) and item.device.type == "npu" and item.numel()]
 
 
-def _refuse(call: Call, kernel: str, detail: str) -> None:
-    call.refuse(acl_error(f"call {kernel} failed", _INVALID_PARAMETER, f"AclNN_Parameter_Error(EZ1001): {detail}"))
+def _refuse(call: Call, kernel: str, detail: str, advice: str | None = None) -> None:
+    error = acl_error(f"call {kernel} failed", _INVALID_PARAMETER, f"AclNN_Parameter_Error(EZ1001): {detail}")
+    call.refuse(error, advice)
+
+
+def _dtype_advice(call: Call, support: Support, dtype: torch.dtype) -> str:
+    if call.op.name == "aten::copy_" and call["self"].dtype != call["src"].dtype:
+        return _CAST_ADVICE
+    if "max_unpool" in call.op.name and dtype == torch.int8:  # a mask of bits, which no conversion makes indices
+        return _MASK_ADVICE
+    if dtype.is_complex:
+        return _COMPLEX_ADVICE
+    nearest = (torch.float32, torch.float16) if dtype.is_floating_point else (torch.int64, torch.int32, torch.float32)
+    if taken := next((each for each in nearest if each in support.dtypes), None):
+        return f"Convert with `.to({taken})` for this step, or run it on the CPU."
+    return _DTYPE_ADVICE
 
 
 def judge_dtype(call: Call, profile: Profile, support: Support, dtype: torch.dtype, position: int = 0) -> None:
@@ -38,13 +55,15 @@ def judge_dtype(call: Call, profile: Profile, support: Support, dtype: torch.dty
     name, subject = cann_name(dtype), support.subject.format(position=position)
     listed = "".join(f"{cann_name(each) or each}," for each in support.dtypes)
     detail = f"{subject} not implemented for {name or dtype}, should be in dtype support list [{listed}]."
+    advice = _dtype_advice(call, support, dtype)
     if support.binding and name and dtype not in support.disputed:
-        _refuse(call, support.kernel, detail)
+        _refuse(call, support.kernel, detail, advice)
     reason = "the sources disagree" if dtype in support.disputed else "no firm list for this chip is published"
     call.note(
         "unverified",
         f"{support.kernel} may refuse {names([dtype])} on {profile.name}; it ran here because {reason}. "
         f"A refusal would read: {detail}",
+        advice,
     )
 
 

@@ -135,6 +135,23 @@ def _attention(compatible: bool) -> Kernel:
     return attend.__call__ if compatible else attend
 
 
+@cache
+def _with_any_mask(compatible: bool) -> Kernel:
+    """For a run that keeps going: torch's CPU kernel takes a float32 mask, and a mask beside `is_causal`."""
+
+    def attend(
+        query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool, **options: Any
+    ) -> Tensor:
+        if mask is not None and mask.is_floating_point():
+            mask = mask.to(query.dtype)
+        if mask is not None and causal:
+            allowed = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
+            mask, causal = torch.where(allowed, mask, False if mask.dtype == torch.bool else -math.inf), False
+        return _attention(compatible)(query, key, value, mask, dropout, causal, **options)
+
+    return attend
+
+
 def _report(compatible: bool, call: Call) -> None:
     """The kernel raises the errors itself, so that a call goes to Python once and not twice while nobody listens."""
     tensors = call["query"], call["key"], call["value"], call["attn_mask"]
@@ -143,7 +160,7 @@ def _report(compatible: bool, call: Call) -> None:
     if fused:
         error = _invalid_when_fused(call["attn_mask"], call["dropout_p"], call["is_causal"])
     if error:
-        call.note("error", str(error))
+        call.refuse(error, instead=_with_any_mask(compatible))
     elif fused and not _is_documented(*tensors):
         shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in call.tensors())
         call.note("unverified", f"The fused attention kernel may refuse these shapes: {shapes}.")

@@ -28,6 +28,10 @@ _WARNINGS = {
     "logit_backward": _UNSUPPORTED.format("aten::logit_backward and aten::logit_backward.out"),
     "unfold_backward": _UNSUPPORTED.format("aten::unfold_backward"),
 }
+_REMEDIES = {
+    "logit": "Write `(x / (1 - x)).log()`, which stays on the chip.",
+    "scatter_reduce": "For a sum, `scatter_add` stays on the chip.",
+}
 _MASKED_SOFTMAX = (
     "CAUTION: The operator aten::_masked_softmax need to be met the following conditions to run on the NPU backend: "
     "1. dim = None/dim = -1/dim = input.dim()-1; 2. mask_type = 2; 3. input.dim() = 4. Now this operator will "
@@ -67,13 +71,14 @@ def placement(op: Operator, profile: Profile) -> Rule | None:
         evidence = profile.evidence["cann_version"]
     else:
         return None
+    remedy = _REMEDIES.get(name.removesuffix("_").removesuffix("_backward"), "Keep it out of hot loops.")
     return Rule(
         where="cpu",
         warning=_WARNINGS.get(name),
         kernel=_through_float32(name) if name in _ANTIALIASED else None,
         source=evidence.source,
         confidence=evidence.confidence,
-        advice=f"{_COST} Keep it out of hot loops.",
+        advice=f"{_COST} {remedy}",
     )
 
 
@@ -127,7 +132,7 @@ def _conditional_path(op: Operator, profile: Profile, settings: Settings) -> Che
     overload, name = op.name.removeprefix("aten::"), base_name(op)
     if overload in ("scatter_reduce.two", "scatter_reduce_.two"):
         when = "unless it is a float32 sum with include_self=True"
-        return _on_host(_is_no_float_sum, when, "ScatterReduce*", "For a sum, `scatter_add` stays on the chip.")
+        return _on_host(_is_no_float_sum, when, "ScatterReduce*", _REMEDIES["scatter_reduce"])
     if name in ("std", "var", "std_mean", "var_mean") and "correction" in op.arguments:
         when = "when correction is not a whole number"
         return _on_host(_has_fractional_correction, when, "Std*, Var*", "Use correction=0 and rescale the result.")

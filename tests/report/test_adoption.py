@@ -1,0 +1,130 @@
+"""The baseline, and `[tool.npu-emu]`."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+HEAD = "from pretend import *\n"
+OLD = 'report("error", "aten::index.Tensor", "no DT_COMPLEX64")\n'
+NEW = 'report("error", "aten::gather", "no DT_COMPLEX128")\n'
+SLOW = 'report("fallback", "aten::fmax.out", "on the CPU")\n'
+
+
+def lines(result):
+    return [each["line"] for each in result.first["findings"]]
+
+
+@pytest.fixture
+def known(check):
+    check("--baseline", "known.json", "--update-baseline", code=HEAD + OLD)
+    return "--baseline", "known.json"
+
+
+def test_a_baseline_survives_moved_lines_and_another_checkout(check, known, project, monkeypatch):
+    monkeypatch.chdir(shutil.move(project, project.with_name("elsewhere")))
+    result = check(*known, code=f"{HEAD}\n\nif True:\n    {OLD}")
+    assert lines(result) == [] and [each["status"] for each in result.first["suppressed"]] == ["baseline"]
+    assert "1 finding in the baseline" in result.out
+    Path("deeper").mkdir()
+    monkeypatch.chdir("deeper")
+    check("--baseline", "../known.json", command=[sys.executable, "../train.py"])
+
+
+def test_only_new_findings_fail(check, known):
+    assert lines(check(*known, code=HEAD + NEW + OLD, status=1)) == [2]
+    assert lines(check(*known, code=HEAD + OLD + OLD, status=1)) == [3]
+    assert lines(check(*known, code=HEAD + OLD, soc="950", status=1)) == [2]
+    assert "no longer showed" in check(*known, code=HEAD).out
+
+
+def test_an_update_keeps_what_a_run_could_not_see(check, known):
+    def content():
+        return [(each["op"], each["socs"]) for each in json.loads(Path("known.json").read_text())["findings"]]
+
+    check(*known, "--update-baseline", soc="950")
+    assert content() == [("aten::index.Tensor", ["ascend910b", "ascend950"])]
+    check(*known, "--update-baseline", code=HEAD + "exit(3)", status=1)
+    assert content() == [("aten::index.Tensor", ["ascend910b", "ascend950"])]
+    check(*known, "--update-baseline", code=HEAD)
+    assert content() == [("aten::index.Tensor", ["ascend950"])]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_baseline_as_windows_saves_it(check, known, encoding):
+    text = Path("known.json").read_text().replace('"kind": "error"', '"Kind": "ERROR"')
+    Path("known.json").write_text(text, encoding, newline="\r\n")
+    check(*known)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('{"format": 1,\n<<<<<<< HEAD\n', "merge conflict"),
+        ('{"format": 2, "findings": []}', "reads format 1"),
+        ('{"format": 1, "socs": {}}', "a report from --json"),
+        ('{"format": 1, "findngs": []}', "Did you mean 'findings'?"),
+        ('{"format": 1, "findings": [{"file": "a.py"}]}', "finding 1: it lacks 'code'"),
+        ("[]", "Expected `object`"),
+        pytest.param("[" * 100_000, "not valid JSON", id="deep"),
+    ],
+)
+def test_a_bad_baseline_names_the_cause(check, text, words):
+    Path("known.json").write_text(text)
+    err = check("--baseline", "known.json", code="", status=2).err
+    assert "known.json" in err and words in err
+
+
+def test_defaults_come_from_pyproject_and_flags_outrank_them(check):
+    table = '[Tool.NPU_emu]\nSOC = [950, "A2"]\nfail_on = "Fallback, gap"\nhtml = "out/r.html"\ntransfer = true\n'
+    Path("pyproject.toml").write_text(table, "utf-8-sig", newline="\r\n")
+    code = HEAD + SLOW + "print(os.environ.get('TORCH_TRANSFER_TO_NPU'))"
+    result = check(code=code, soc=None, status=1)
+    assert list(result.json["socs"]) == ["ascend950", "ascend910b"] and result.first["last_lines"] == ["1"]
+    assert Path("out/r.html").exists()
+    result = check("--fail-on", "none", "--no-transfer", soc="310b")
+    assert list(result.json["socs"]) == ["ascend310b"] and result.first["last_lines"] == ["None"]
+
+
+@pytest.mark.parametrize(
+    ("rule", "left"),
+    [
+        ('op = "index"', [3, 4]),
+        ('op = ["aten::gather", "*max*"]', [2]),
+        ('kind = "error", message = "dt_complex128", reason = "being fixed"', [2, 4]),
+        ('file = "./train.py", soc = "a2"', []),
+        ('file = "tests"', [2, 3, 4]),
+        ('kind = "error", soc = "950"', [2, 3, 4]),
+    ],
+)
+def test_ignore_rules(check, rule, left):
+    Path("pyproject.toml").write_text(f"[tool.npu-emu]\nignore = [{{{rule}}}]")
+    assert lines(check(code=HEAD + OLD + NEW + SLOW, status=int(bool(left)))) == left
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (b"[tool.npu-emu]\nfailon = 'error'", "unknown key 'failon'. Did you mean 'fail-on'?"),
+        (b"[tool.npu-emu]\nfail-on = ['eror']", "fail-on: 'eror' is no kind of finding"),
+        (b"[tool.npu-emu]\nsoc = '910c'", "soc: Unknown SoC"),
+        (b"[tool.npu-emu]\ntimeout = -1", "timeout: Expected a number of seconds"),
+        (b"[tool.npu-emu]\ntransfer = 'maybe'", "transfer: Expected `bool`"),
+        (b"[[tool.npu-emu.ignore]]\nreason = 'x'", "ignore: rule 1: it needs a kind"),
+        (b"[[tool.npu-emu.ignore]]\nops = 'x'", "Did you mean 'op'?"),
+        (b"[tool.npu-emo]\n", "did you mean [tool.npu-emu]"),
+        (b"[tool.npu-emu\n", "line 1"),
+        ("[tool.npu-emu]".encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_a_bad_pyproject_names_the_cause(check, text, words):
+    Path("pyproject.toml").write_bytes(text)
+    err = check(code="", status=2).err
+    assert "pyproject.toml" in err and words in err
+
+
+def test_a_broken_pyproject_that_does_not_concern_us_is_left_alone(check):
+    Path("pyproject.toml").write_text("[project\ninput = 1")
+    check(code=HEAD)
