@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from npu_emu import config, manager, native
+from npu_emu import config, manager
 from npu_emu.errors import BuildError
 from npu_emu.report import journal, process
 from npu_emu.report.model import Run
@@ -60,7 +60,7 @@ def chips(names: Sequence[str]) -> list[Chip]:
 
 def build_native_layer() -> None:
     """Before any time limit runs. A note in the cache saves importing torch only to learn that it is built."""
-    sources = sorted((Path(native.__file__).parent / "src").iterdir())
+    sources = sorted((Path(config.__file__).parent / "native" / "src").iterdir())
     about = metadata.version("torch"), sys.prefix, os.environ.get("NPU_EMU_CXXFLAGS")
     digest = hashlib.sha256(repr(about).encode() + b"".join(map(Path.read_bytes, sources))).hexdigest()
     note = config.cache_dir() / f"built-{digest[:16]}"
