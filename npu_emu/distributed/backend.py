@@ -21,13 +21,18 @@ from npu_emu.core import session as sessions
 from npu_emu.distributed import calls, group
 from npu_emu.distributed.calls import Request
 from npu_emu.distributed.group import Group, Receipt
-from npu_emu.errors import ErrorCode
+from npu_emu.errors import ErrorCode, error_suffix
 from npu_emu.native import build, library
 from npu_emu.runtime import exports
 from npu_emu.runtime.patches.tools import around
 
 _DEFAULT_TIMEOUT = timedelta(minutes=30)
 _LONGEST_NAME = 127
+_INTEGER_KEYS = """
+    hccl_buffer_size qos_traffic_class qos_service_level hccl_sdma_qos hccl_op_expansion_mode hccl_world_rank_id
+    hccl_job_id hccl_exec_timeout
+"""
+_STRING_KEYS = "group_name hccl_algo hccl_retry_enable hccl_retry_params hccl_buffer_name"
 _NOT_EMULATED = """
     get_hccl_comm resume_hccl_comm abort_hccl_comm set_watchdog_status clear_workmeta_list _set_switch_nic_comm
     _delete_tcpstore_key _window_register_and_exchange _get_window_mem _add_ephemeral_timeout
@@ -37,8 +42,19 @@ library.handler("hccl_finish")(group.finish)
 library.handler("hccl_poll")(group.poll)
 
 
+def _check_config(options: Options) -> None:
+    """torch_npu reads `hccl_config` when the group is first used."""
+    for key, value in options.hccl_config.items():
+        for kind, name, keys in ((int, "int", _INTEGER_KEYS), (str, "string", _STRING_KEYS)):
+            if key in keys.split() and not isinstance(value, kind):
+                error = RuntimeError(f"Value type of {key} should be {name}.{error_suffix('DIST', ErrorCode.TYPE)}")
+                findings.refuse("ProcessGroupHCCL.Options", error, calls.SOURCE)
+
+
 def _launch(owner: Group, request: Request, outputs: list[Tensor], inputs: list[Tensor], factor: Any = None) -> Receipt:
     sessions.start()
+    if not owner.calls:
+        _check_config(owner.options)
     with torch._C.DisableTorchFunction():
         request = calls.checked(request, outputs, inputs, owner.rank, owner.size)
         calls.judge(request, outputs, inputs, group_size=owner.size, factor=factor)
@@ -50,7 +66,7 @@ def _launch(owner: Group, request: Request, outputs: list[Tensor], inputs: list[
 
 def _open_group(number: int) -> Group:
     if number not in group.groups:
-        raise dist.DistBackendError("This hccl process group has been destroyed.")
+        raise dist.DistBackendError(group.DESTROYED)
     return group.groups[number]
 
 
@@ -113,6 +129,7 @@ class _Extras:
         if self._group.device is None:
             if not init_comm:
                 return ""
+            _check_config(self.options)
             self._group.device = torch.accelerator.current_device_index()
         return self._name or f"group_name_{self.options.group_id}"
 
@@ -143,7 +160,6 @@ class _Extras:
         return self._group.lane(index, None if is_batched else peer).stream.stream_id
 
     def _set_default_timeout(self, timeout: timedelta) -> None:
-        self.options._timeout = timeout
         self._group.set_timeout(timeout.total_seconds())
 
     def _group_start(self) -> None:
@@ -241,7 +257,7 @@ class ProcessGroupHCCL(metaclass=_OfNativeBackends):
             options = Options()
             options._timeout = timeout
         _prepare(os.getpid())
-        owner = Group(store, rank, size, options._timeout, options.global_ranks_in_group)
+        owner = Group(store, rank, size, options)
         carrier = dist.ProcessGroup(store, rank, size)
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             torch.ops.npu_emu.hccl_attach(carrier.boxed(), owner.number)

@@ -17,20 +17,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from npu_emu import findings
-from npu_emu.distributed import calls, protocol, routes
+from npu_emu.distributed import calls, deadlocks, protocol, routes
 from npu_emu.distributed.calls import Request
 from npu_emu.distributed.wire import PeerLostError, Wire, Worker
 from npu_emu.native import library
 from npu_emu.runtime import signals, streams
 
+DESTROYED = "This hccl process group has been destroyed."
+
 _DEVICE = torch._C.DispatchKeySet(torch._C.DispatchKey.PrivateUse1)
+_GRACE = 1.0  # seconds that a closing group gives to receives that nobody waited for
 _numbers = itertools.count()
 _launching = threading.local()
 _lock = threading.RLock()
@@ -58,6 +61,7 @@ class Job:
     description: str
     outputs: Sequence[Tensor]
     future: futures.Future[protocol.Outcome]
+    need: deadlocks.Need
     lane: Lane | None = None
     ticket: int = field(default_factory=lambda: next(_numbers))
     error: Exception | None = None
@@ -94,15 +98,14 @@ def _is_ready(job: Job) -> bool:
 def _deliver(job: Job) -> None:
     """Wait for the other ranks, and then write the outputs or raise."""
     sending = job.request.method == "send"
-    if not sending:
-        job.future.exception()
+    failure = None if sending else job.group.await_peers(job)
     with _lock:
         if job.lane:
             if job not in job.lane.jobs:
                 return
             job.lane.jobs.remove(job)
         job.outputs = ()
-        if not sending and (failure := job.future.exception()):
+        if failure:
             job.error = job.group.explain(job, failure)
             raise job.error
         _awaited.pop(job.ticket, None)
@@ -143,7 +146,7 @@ def _on_host_wait(event: signals.RuntimeEvent) -> None:
 def _kernel(outputs: list[Tensor], inputs: list[Tensor], group: int, request: str) -> None:
     lane: Lane | None = vars(_launching).pop("lane", None)
     if group not in groups:
-        raise RuntimeError("This graph holds a collective of a process group that has been destroyed.")
+        raise dist.DistBackendError(DESTROYED)
     _launching.job = groups[group].start(Request.loads(request), outputs, inputs, lane)
     if lane is None:  # a graph is being replayed, and its next step needs the values
         _deliver(vars(_launching).pop("job"))
@@ -160,12 +163,14 @@ def _operator(title: str) -> torch._C._DispatchOperatorHandle:
 
 
 class Group:
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta, members: Sequence[int]) -> None:
-        self.rank, self.size, self.members = rank, size, list(members) or list(range(size))
+    def __init__(self, store: dist.Store, rank: int, size: int, options: Any) -> None:
+        self.rank, self.size, self.options = rank, size, options
+        self.members: list[int] = options.global_ranks_in_group or list(range(size))
         self.number, self.calls = next(_numbers), 0
         self.device: int | None = None
         """Where the last collective ran."""
-        self._wire = Wire(store, rank, size, timeout)
+        self._wire = Wire(store, rank, size, options._timeout)
+        self._ledger = deadlocks.Ledger(options.group_id, self.members, rank)
         self._workers: defaultdict[object, Worker] = defaultdict(Worker)
         self._lanes: dict[tuple[int, int | None], Lane] = {}
         self._sends: deque[Job] = deque()
@@ -228,7 +233,8 @@ class Group:
                 exchanges, worker = routes.exchanges(request, outputs, inputs, self.rank, self.size), "collectives"
                 task = partial(protocol.collective, wire, request, exchanges, description, self._seat())
         with _lock:
-            job = Job(self, request, description, outputs, self._workers[worker].submit(task), lane)
+            future = self._workers[worker].submit(task)
+            job = Job(self, request, description, outputs, future, self._ledger.enter(request), lane)
             if lane:
                 lane.jobs.append(job)
                 _awaited[job.ticket] = job
@@ -250,9 +256,20 @@ class Group:
                 if failure := (job := self._sends.popleft()).future.exception():
                     raise self.explain(job, failure)
 
+    def await_peers(self, job: Job) -> BaseException | None:
+        failure = deadlocks.wait(job.future, job.need, job.description)
+        if isinstance(failure, deadlocks.DeadlockError):
+            with _unseen():
+                self._wire.hang_up()
+        return failure
+
     def explain(self, job: Job, failure: BaseException) -> Exception:
         """The error for a failed job. On the chip a mismatch hangs or corrupts data, so the words are our own."""
-        if isinstance(failure, protocol.MismatchError):
+        if isinstance(failure, deadlocks.DeadlockError):
+            sides = ", while ".join(f"rank {rank} waits in {call}" for rank, call in failure.sides)
+            message = f"hccl: The ranks disagree and wait for each other: {sides}."
+            advice = "Ranks must reach their collectives, sends and receives in an order that lets them meet."
+        elif isinstance(failure, protocol.MismatchError):
             sides = ", but ".join(f"rank {self.members[rank]} called {call}" for rank, call in failure.sides)
             problem = "The ranks disagree" if len(failure.sides) > 1 else "The input does not fit the output"
             message = f"hccl: {problem}: {sides}."
@@ -293,18 +310,17 @@ class Group:
         return self.calls
 
     def set_timeout(self, seconds: float) -> None:
-        self._wire.timeout = timedelta(seconds=seconds)
+        self.options._timeout = self._wire.timeout = timedelta(seconds=seconds)
 
     def close(self) -> None:
         """Finish what other ranks may be waiting for, and leave. A receive that nobody waited for is dropped."""
         with _lock:
-            owed = [job for lane in self._lanes.values() for job in lane.jobs if job.request.method != "recv"]
-            owed = list(dict.fromkeys([*owed, *self._sends]))
+            jobs = [*(job for lane in self._lanes.values() for job in lane.jobs), *self._sends]
         try:
-            futures.wait([job.future for job in owed])
-            for job in owed:
-                if failure := job.future.exception():
+            for job in jobs:
+                if job.request.method != "recv" and (failure := self.await_peers(job)):
                     raise self.explain(job, failure)
+            futures.wait([job.future for job in jobs], _GRACE)
             self._collect()
         finally:
             self.abort()
@@ -316,6 +332,12 @@ class Group:
             self._wire.hang_up()
         for worker in self._workers.values():
             worker.stop()
-        del self._wire
+        self._ledger.retire()
+        with _lock:
+            for lane in self._lanes.values():
+                while lane.jobs:
+                    job = lane.jobs.pop()
+                    job.outputs, job.error = (), dist.DistBackendError(DESTROYED)
+        self._wire.release()
         if not groups:
             signals.watch(_on_host_wait, [])

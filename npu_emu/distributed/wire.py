@@ -80,9 +80,12 @@ class Wire:
         """End every wait, here and on the other ranks. gloo closes its connections when any wait times out."""
         self._to_self.put(None)
         for peer in range(self.size):
-            if peer != self.rank:
+            if peer != self.rank and self._gloo:
                 with suppress(RuntimeError):
                     self._gloo.recv([room(1)], peer, _NOBODY).wait(timedelta(milliseconds=1))
+
+    def release(self) -> None:
+        self._gloo = None
 
 
 class Worker:

@@ -1,5 +1,6 @@
 """Ranks that disagree, fall silent or leave."""
 
+import threading
 from datetime import timedelta
 
 import pytest
@@ -65,3 +66,28 @@ def test_a_rank_that_has_left_is_named_at_once(rank):
     if rank == 0:
         with pytest.raises(dist.DistBackendError, match=r"rank 0 called all_reduce.* rank 1 has exited"):
             dist.all_reduce(ones())
+
+
+def test_calls_that_can_never_meet_are_named_before_the_timeout(rank):
+    other = dist.new_group()
+    with pytest.raises(dist.DistBackendError, match=r"rank 0 waits in all_reduce\(.* while rank 1 waits in recv\("):
+        dist.all_reduce(ones()) if rank == 0 else dist.recv(ones(), 0, group=other)
+
+
+def test_a_message_that_nobody_takes_does_not_hold_up_the_end(rank):
+    with pytest.raises(dist.DistBackendError, match=r"rank 0 waits in send\(.* while rank 1 waits in barrier\("):
+        if rank == 0:
+            dist.send(ones(), 1)
+            dist.group.WORLD.shutdown()
+        else:
+            dist.barrier()
+
+
+@pytest.mark.sweep
+def test_waiting_for_another_thread_is_no_deadlock(rank):
+    other, sent = dist.new_group(), ones() * rank
+    late = threading.Timer(5, dist.send, (sent, 1 - rank, other))
+    late.start()
+    dist.recv(got := ones(), 1 - rank, other)
+    late.join()
+    assert got.tolist() == [1 - rank] * 4

@@ -44,6 +44,9 @@ def test_options_and_names(rank):
     assert backend.get_hccl_comm_name(rank) == f"group_name_{group.group_name}"
     with pytest.raises(npu_emu.NotEmulatedError):
         backend.get_hccl_comm(rank)
+    options.hccl_config = {"hccl_buffer_size": "200"}
+    with pytest.raises(RuntimeError, match="Value type of hccl_buffer_size should be int"):
+        summed(dist.new_group(pg_options=options))
     gloo = dist.new_group(backend="gloo")._get_backend(torch.device("cpu"))
     assert not isinstance(gloo, ProcessGroupHCCL) and not hasattr(gloo, "get_hccl_comm_name")
 
