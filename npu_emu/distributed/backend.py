@@ -104,11 +104,11 @@ def _work(receipt: Receipt, results: list[Tensor]) -> dist.Work:
     return dist.Work.unbox(make.redispatch_boxed(cpu, *receipt[:3], results, receipt.drains_device))
 
 
-class Options(Backend.Options):  # type: ignore[misc]
+class Options(Backend.Options):
     """`hccl_config` tunes the real library's buffers and links, so it changes no result."""
 
     def __init__(self) -> None:
-        super().__init__("hccl", _DEFAULT_TIMEOUT)  # type: ignore[call-arg]
+        super().__init__("hccl", _DEFAULT_TIMEOUT)
         self.op_timeout = timedelta(seconds=10)
         self.is_high_priority_stream = False
         self.hccl_config: dict[str, int | str] = {}
@@ -192,7 +192,8 @@ class _Extras:
         input_split_sizes: Sequence[int] = (),
         opts: ReduceScatterOptions | None = None,
     ) -> dist.Work:
-        code, factor = (opts or ReduceScatterOptions()).reduceOp.__getstate__()  # type: ignore[misc]
+        reduction: Any = (opts or ReduceScatterOptions()).reduceOp
+        code, factor = reduction.__getstate__()
         splits = [int(rows) for rows in input_split_sizes]
         request = Request("reduce_scatter_uneven", reduction=calls.REDUCTIONS[int(code)], input_splits=splits)
         return _work(_launch(self._group, request, [output], [input], factor), [output])
@@ -250,9 +251,8 @@ class ProcessGroupHCCL(metaclass=_OfNativeBackends):
 
     Options = Options
 
-    def __new__(
-        cls, store: dist.Store, rank: int, size: int, timeout: timedelta | Options = _DEFAULT_TIMEOUT
-    ) -> ProcessGroupHCCL:
+    def __new__(cls, store: dist.Store, rank: int, size: int, timeout: Any = _DEFAULT_TIMEOUT) -> ProcessGroupHCCL:
+        """As upstream's does, it takes `Options` in place of the timeout."""
         if not isinstance(options := timeout, Options):
             options = Options()
             options._timeout = timeout

@@ -107,7 +107,8 @@ class _Board:
 def _watch(future: futures.Future[Any], need: Need, description: str) -> list[tuple[int, str]]:
     """The ring that this rank is in, or was in until another of its ranks gave up."""
     counts = sum((ledger.counts for ledger in _ledgers), Counter[str]())
-    board, ring, sightings = _Board(), [], 0
+    board, sightings = _Board(), 0
+    ring: list[tuple[int, str]] = []
     try:
         board.post({"need": need, "call": description, "counts": counts})
         while sightings < _SIGHTINGS and not future.done():

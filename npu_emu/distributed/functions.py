@@ -27,9 +27,11 @@ def is_hccl_available() -> bool:
 
 def _uneven(name: str, group: Any, async_op: bool, output: Tensor, input: Tensor, *details: Any) -> dist.Work | None:
     if c10d._rank_not_in_group(group):
-        return c10d._warn_not_in_group(name)
+        c10d._warn_not_in_group(name)
+        return None
     if output.device.type != "npu" or input.device.type != "npu":
-        return warnings.warn("Support for Tensors is limited to those of type npu", stacklevel=3)
+        warnings.warn("Support for Tensors is limited to those of type npu", stacklevel=3)
+        return None
     backend = (group or c10d._get_default_group())._get_backend(torch.device("npu"))
     work = getattr(getattr(backend, "wrapped_pg", backend), name)(output, input, *details)
     if async_op:

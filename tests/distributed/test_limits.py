@@ -81,6 +81,21 @@ def test_only_the_950_takes_more_dtypes(call, message):
     assert found == []
 
 
+@pytest.mark.parametrize("chip", ["ascend910b"])
+def test_a_run_that_keeps_going_computes_what_was_refused(rank, found):
+    from npu_emu import findings
+
+    bits, columns, tiny = ones(torch.int32) << rank, torch.arange(6.0).view(2, 3).npu().t(), float8()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(findings, "keep_going", True)
+        dist.all_reduce(bits, ReduceOp.BOR)
+        dist.all_reduce(columns)
+        dist.all_reduce(tiny)
+    assert (bits.tolist(), columns.tolist()) == ([3, 3], [[0, 6], [2, 8], [4, 10]])
+    assert tiny.view(torch.uint8).tolist() == [2, 2]
+    assert kinds(found) == ["error"] * 3
+
+
 def test_an_internal_format_takes_no_offset():
     with alone("ascend910b"), pytest.raises(RuntimeError, match="storage_offset must be 0"):
         torch.npu.config.allow_internal_format = True
