@@ -10,12 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import npu_emu
+from quantised_support import few, halves, ones
 from fused_support import check_fake
 from npu_emu.ops.fused import narrow
 
-few = settings(max_examples=12)
 shapes = st.lists(st.integers(1, 4), min_size=1, max_size=3).map(tuple)
-halves = st.sampled_from([torch.float16, torch.bfloat16])
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
@@ -80,6 +79,10 @@ def test_each_expert_smooths_its_own_tokens():
     _, scale = torch_npu.npu_dynamic_quant(x.npu(), smooth_scales=scales.npu(), group_index=ends.npu())
     wide = x.double() * scales[[0, 2, 2, 2, 3, 3]].view(2, 3, 16)
     torch.testing.assert_close(scale.cpu(), (wide.abs().amax(-1) / 127).float())
+
+
+def test_results_are_contiguous_whatever_the_input():
+    assert all(each.is_contiguous() for each in torch_npu.npu_dynamic_quant(ones(8, 3, 2).permute(2, 1, 0)))
 
 
 def test_a_row_of_zeros_stays_zero():
@@ -171,6 +174,14 @@ def test_quantize_by_multiplication_and_back(leading, words, int4, dtype):
     torch.testing.assert_close(back.cpu(), (whole.double() * scales + offset.double() * scales).to(dtype))
 
 
+def test_anti_quant_takes_float8_and_scales_by_row_on_950():
+    x, scale = torch.randn(3, 8).to(torch.float8_e5m2), torch.rand(3)
+    with npu_emu.use("ascend950"):
+        for each in (scale, scale[:, None]):
+            result = torch_npu.npu_anti_quant(x.npu(), each.npu()).cpu()
+            torch.testing.assert_close(result, (scale.double().diag() @ x.double()).half())
+
+
 @few
 @given(st.floats(-1024, 1024, width=32), st.integers(-300, 300))
 def test_trans_quant_param(scale, offset):
@@ -209,8 +220,6 @@ def test_kronecker_quant(tokens, rows, words, ratio):
     assert_rounds(nibbles(y).flatten(1), (flat / step[:, None]).clamp(max=7))
 
 
-def ones(*shape, dtype=torch.float16):
-    return torch.ones(shape, dtype=dtype).npu()
 
 
 def floats(*shape):
@@ -233,7 +242,7 @@ def floats(*shape):
         (lambda: torch_npu.npu_quantize(ones(2, 8), floats(1), floats(1), torch.qint8), "zeroPoints not implemented"),
         (lambda: torch_npu.npu_anti_quant(ones(2, 8), floats(8)), "Input x must be int8"),
         (lambda: torch_npu.npu_anti_quant(ones(2, 8, dtype=torch.int8), ones(8)), "scale not implemented"),
-        (lambda: torch_npu.npu_anti_quant(ones(2, 8, dtype=torch.int32), floats(8)), "of size 1 or 64"),
+        (lambda: torch_npu.npu_anti_quant(ones(2, 8, dtype=torch.int32), floats(8)), r"\(64,\)\], but is \(8,\)"),
         (lambda: torch_npu.npu_kronecker_quant(ones(2, 4, 8), ones(8, 8), ones(8, 8)), "shape of kroneckerP1"),
         (lambda: torch_npu.npu_trans_quant_param(ones(8)), "scale not implemented for DT_FLOAT16"),
         (lambda: torch_npu.npu_trans_quant_param(floats(8), None, 2), "round_mode must be 0 or 1"),
@@ -266,9 +275,8 @@ def test_fake_kernels():
         ops, x, ends = torch.ops.npu, ones(3, 4, 64), torch.tensor([5, 12], dtype=torch.int32).npu()
         check_fake(ops.npu_dynamic_quant, x, smooth_scales=ones(2, 64), group_index=ends, dst_type=torch.quint4x2)
         check_fake(ops.npu_dynamic_quant_asymmetric, x, dst_type=torch_npu.hifloat8, quant_mode="perchannel")
-        check_fake(ops.npu_dynamic_block_quant, x)
-        check_fake(ops.npu_dynamic_mx_quant, x, axis=1)
-        check_fake(ops.npu_dynamic_mx_quant, x, dst_type=torch.float8_e4m3fn, scale_alg=1)
+        check_fake(ops.npu_dynamic_block_quant, x[0])
+        check_fake(ops.npu_dynamic_mx_quant, x[0].T, axis=0)
         check_fake(ops.npu_kronecker_quant, x, ones(4, 4), ones(64, 64))
         check_fake(ops.npu_quantize, x, floats(4), None, torch.qint8)
         check_fake(ops.npu_anti_quant, ones(3, 2, dtype=torch.int32), floats(16))

@@ -39,7 +39,7 @@ class Span(NamedTuple):
 
 def spans(op: str, group_list: Tensor | Sequence[int], list_type: int | None, extent: int) -> list[Span]:
     """What each group covers of a dimension. The chip does not check a list that is on the device."""
-    listed = group_list.tolist() if isinstance(group_list, Tensor) else list(group_list)
+    listed: list[Any] = group_list.tolist() if isinstance(group_list, Tensor) else list(group_list)
     groups: Sequence[int] = range(len(listed))
     ends = listed
     if list_type == _PAIRS:

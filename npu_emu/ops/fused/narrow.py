@@ -73,7 +73,7 @@ def _nearest_codes(values: Tensor, name: str, rounding: str) -> Tensor:
     """For a format that torch lacks: `rint` sends a tie to the even code, and `round` away from zero."""
     finite = sorted((size, code) for code, size in enumerate(_MAGNITUDES[name]) if size < torch.inf)
     sizes, codes = (torch.tensor(column, device=values.device) for column in zip(*finite, strict=True))
-    size = values.abs().nan_to_num(0.0).clamp(max=finite[-1][0]).contiguous()
+    size = values.abs().nan_to_num(0.0).clamp(max=finite[-1][0])
     below = (torch.bucketize(size, sizes, right=True) - 1).clamp(max=len(finite) - 2)
     low, high = sizes[below], sizes[below + 1]
     if rounding == "floor":
@@ -86,6 +86,7 @@ def _nearest_codes(values: Tensor, name: str, rounding: str) -> Tensor:
 
 def encode(values: Tensor, name: str, rounding: str = "rint") -> Tensor:
     """Round to a format, saturating. int4 is packed in int32, and the other formats that torch lacks in uint8."""
+    values = values.contiguous()
     if name == "hifloat8":
         codes = _nearest_codes(values, name, "round")
         codes = codes.masked_fill(codes == _HIFLOAT8_NAN, 0)  # there is no negative zero

@@ -17,12 +17,13 @@ _E8M0_BIAS, _E8M0_NAN = 127, 255
 
 def _smoothed(x: Tensor, scales: Tensor | None, ends: Tensor | None, mode: str) -> Tensor:
     """With `ends`, each run of tokens has a row of `scales` to itself."""
+    wide = x.float().contiguous()
     if scales is None:
-        return x.float()
+        return wide
     if ends is not None:
         tokens = torch.arange(math.prod(x.shape[:-1]), device=x.device)
         scales = scales[torch.bucketize(tokens, ends[:-1].long().contiguous(), right=True)].view(x.shape)
-    return x.float() * (scales.unsqueeze(-1) if mode == "perchannel" else scales)
+    return wide * (scales.unsqueeze(-1) if mode == "perchannel" else scales)
 
 
 def _extreme(x: Tensor, mode: str) -> Tensor:
@@ -135,7 +136,7 @@ def dynamic_mx_quant(
     factors = torch.exp2(_E8M0_BIAS - codes.float()).masked_fill(codes == _E8M0_NAN, torch.nan)
     scaled = wide * factors.repeat_interleave(block_size, -1)[..., : wide.shape[-1]]
     pairs = pad(codes, (0, codes.shape[-1] % 2)).unflatten(-1, ((codes.shape[-1] + 1) // 2, 2))
-    return narrow.encode(scaled.movedim(-1, axis), name, round_mode).contiguous(), pairs.movedim(-2, axis).contiguous()
+    return narrow.encode(scaled.movedim(-1, axis), name, round_mode), pairs.movedim(-2, axis).contiguous()
 
 
 @fused("npu_kronecker_quant")
@@ -167,7 +168,7 @@ def quantize(x: Tensor, scales: Tensor, zero_points: Tensor | None, dtype: int, 
     wide = x.float() / scales if div_mode else x.float() * scales
     if zero_points is not None:
         wide = wide + _along(zero_points, axis, x.dim())
-    return narrow.encode(wide, name).contiguous()
+    return narrow.encode(wide, name)
 
 
 @fused("npu_anti_quant")

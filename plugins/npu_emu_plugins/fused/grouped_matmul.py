@@ -70,8 +70,8 @@ def _counts(c: Contract, weights: int, groups: int) -> None:
 
 def _absent(c: Contract, case: str, *names: str) -> None:
     for name in names:
-        c.require(_first(c, name) is None, f"GMM: {name} must be nullptr in {case}, but now is not nullptr.")
-        c.emulated(_first(c, name) is None, f"{name} in the {case} case")
+        c.require(_first(c, name) is None, f"GMM: {name} must be nullptr in {case} case, but now is not nullptr.")
+        c.emulated(_first(c, name) is None, f"{name} in {case} case")
 
 
 def _integer_dtypes(c: Contract, out: str) -> None:
@@ -226,7 +226,7 @@ def _per_group_arguments(c: Contract, *, stacked: bool) -> None:
 
 
 def _common(c: Contract, group_type: int, *, stacked: bool) -> None:
-    _absent(c, "any", "activation_input", "activation_quant_scale", "activation_quant_offset")
+    _absent(c, "every", "activation_input", "activation_quant_scale", "activation_quant_offset")
     most = int(c.fact("most tensors", str(_MAX_GROUPS)))
     count = max(len(c["x"]), len(c["weight"]))
     c.require(count <= most, f"Length of tensorList should not exceed {most}, but actually got {count}.")
@@ -305,6 +305,7 @@ def _grouped_matmul(c: Contract) -> None:
         _group_tensor(c, listed, count)
     if expected := c["tuning_config"]:
         c.require(expected[0] >= 0, f"Invalid tuningConfigOptional ({expected[0]})! It should be a non-negative num")
+        c.emulated(expected[1:2] != [1], "The transposed NZ weight that tuning_config[1] selects")
     _common(c, group_type, stacked=group_type == _BY_ROWS and len(weights) == 1)
 
 
@@ -332,7 +333,7 @@ def _grouped_matmul_by_list(c: Contract) -> None:
             f"shape[0] ({len(xs[0])}).",
         )
     dropped = c["act_type"] or c["group_list_type"] or c["per_token_scale"] or c["group_type"] == _BY_DEPTH
-    c.emulated(not dropped, "With a Python group_list, which makes the chip drop them, an option for tensors")
+    c.emulated(not dropped, "With a Python group_list, the act_type, group_list_type, per_token_scale or K split")
     _common(c, _BY_ROWS if ends or (c["split_item"] or 0) >= 2 else _UNGROUPED, stacked=False)
 
 

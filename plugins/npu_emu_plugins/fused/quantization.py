@@ -181,10 +181,16 @@ def _anti_quant(c: Contract) -> None:
         ErrorCode.TYPE,
     )
     c.check(source != "INT4" or x.dim(), "No supported for x is scalar when x dtype is int32 ", ErrorCode.TYPE)
+    target = "FLOAT16" if c["dst_dtype"] is None else kind(c["dst_dtype"])
+    c.check(target != "UNDEFINED", "Input dst_type must be valid, but got UNKNOWN_SCALAR", ErrorCode.TYPE)
     require_kind(c, source, "x", "sources")
-    require_kind(c, None if c["dst_dtype"] is None else kind(c["dst_dtype"]), "y", ("FLOAT16", "BFLOAT16"))
+    require_kind(c, target, "y", ("FLOAT16", "BFLOAT16"))
     columns = x.shape[-1] * (8 if source == "INT4" else 1) if x.dim() else 1
-    c.require(scale.dim() == 1 and len(scale) in (1, columns), f"scale must be 1-D, of size 1 or {columns}.")
+    shapes = [(1,), (columns,)]
+    if c.fact("scales by row") and x.dim() > 1:
+        batch, rows = (1,) * (x.dim() - 2), x.shape[-2]
+        shapes += [(rows,), (*batch, 1, 1), (*batch, rows, 1), (*batch, 1, columns)]
+    c.require(scale.shape in shapes, f"The shape of scale must be one of {shapes}, but is {tuple(scale.shape)}.")
     c.require(offset is None or offset.shape == scale.shape, "The shapes of scale and offset must be the same.")
     c.doubt(offset is None or offset.dtype == scale.dtype, "scale and offset should have one dtype.")
 
