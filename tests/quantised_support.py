@@ -1,14 +1,9 @@
 """Quantised tensors built by hand, for the tests of the operators that take them."""
 
-import pytest
 import torch
 import torch_npu
-from hypothesis import given, settings
+from hypothesis import settings
 from hypothesis import strategies as st
-from torch.nn import functional
-
-import npu_emu
-from fused_support import check_fake
 
 few = settings(max_examples=10)
 sizes = st.integers(1, 9)
@@ -55,5 +50,3 @@ def mx(matrix, dst_type, axis=-1):
     powers = codes.cpu().movedim(axis % matrix.dim(), -2).flatten(-2).double() - 127
     factors = (2 ** powers[..., torch.arange(matrix.shape[axis]) // 32]).movedim(-1, axis)
     return y, codes, values * factors
-
-

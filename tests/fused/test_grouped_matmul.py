@@ -3,14 +3,26 @@
 import pytest
 import torch
 import torch_npu
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
 import npu_emu
 from fused_support import check_fake
-
-from quantised_support import E4M3, E8M0, FLOAT4, assert_matches, few, halves, int4, mx, ones, packed, sizes, steps, whole
+from quantised_support import (
+    E4M3,
+    E8M0,
+    FLOAT4,
+    assert_matches,
+    few,
+    int4,
+    mx,
+    ones,
+    packed,
+    sizes,
+    steps,
+    whole,
+)
 
 counts = st.lists(st.integers(0, 4), min_size=2, max_size=4).filter(sum)
 

@@ -6,13 +6,13 @@ import struct
 import pytest
 import torch
 import torch_npu
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import npu_emu
-from quantised_support import few, halves, ones
 from fused_support import check_fake
 from npu_emu.ops.fused import narrow
+from quantised_support import few, halves, ones
 
 shapes = st.lists(st.integers(1, 4), min_size=1, max_size=3).map(tuple)
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
@@ -218,8 +218,6 @@ def test_kronecker_quant(tokens, rows, words, ratio):
     step = flat.amax(1) / 7 * (ratio or 1)
     torch.testing.assert_close(scale, step.float())
     assert_rounds(nibbles(y).flatten(1), (flat / step[:, None]).clamp(max=7))
-
-
 
 
 def floats(*shape):
