@@ -166,6 +166,13 @@ def test_packed_statistics_are_stored_head_by_head_unless_asked():
     close(by_token[..., 7], torch.cat(maxima, 1).T)
 
 
+def test_a_packed_mask_may_cover_all_the_sequences():
+    (q, k, v), hidden = operands(1, 2, 2, 5, 7), torch.rand(5, 7) < 0.3
+    visible = torch.block_diag(torch.ones(2, 3), torch.ones(3, 4)).bool() & ~hidden
+    got = packed([2, 3], [3, 4], q.npu(), k.npu(), v.npu(), atten_mask=hidden.npu())[0]
+    close(got, lay(textbook(q, k, v, 0.3, visible)[0], "TND"))
+
+
 def test_trailing_zeros_leave_sequences_out():
     q, k, v = operands(1, 2, 2, 6, 6)
     got = packed([], [], q.npu(), k.npu(), v.npu(), actual_seq_qlen=[4, 0], actual_seq_kvlen=[4, 0])[0]
@@ -261,11 +268,14 @@ def test_dropout_draws_from_the_generator_of_the_current_device():
 
 
 def test_each_replay_of_a_graph_drops_afresh():
-    x, graph = torch.randn(1, 2, 6, 8).npu(), torch.npu.NPUGraph()
-    with torch.npu.graph(graph):
-        output = torch_npu.npu_fusion_attention_v3(x, x, x, 2, "BNSD", keep_prob=0.5)[0]
+    def step():
+        x = torch.randn(1, 2, 6, 8, device="npu")
+        return torch_npu.npu_fusion_attention_v3(x, x, x, 2, "BNSD", keep_prob=0.5)[0]
+
+    with torch.npu.graph(graph := torch.npu.NPUGraph()):
+        output = step()
     torch.npu.manual_seed(3)
-    eager = [attention(x, x, x, 2, "BNSD", keep_prob=0.5)[0] for _ in range(2)]
+    eager = [step(), step()]
     torch.npu.manual_seed(3)
     for expected in eager:
         graph.replay()
@@ -278,7 +288,7 @@ def test_compiled_gradients_are_the_eager_ones(keep):
         return attention(x, x * 2, x + 1, 2, "BNSD", scale=0.3, keep_prob=keep)[0].square().sum()
 
     x, found = torch.randn(1, 2, 6, 8).npu().requires_grad_(), []
-    for function in loss, torch.compile(loss, backend="aot_eager"):
+    for function in loss, torch.compile(loss, backend="aot_eager", fullgraph=keep == 1):
         torch.npu.manual_seed(3)
         found += torch.autograd.grad(function(x), x)
     close(found[1], found[0].cpu())

@@ -233,6 +233,17 @@ def test_prompt_attention_is_causal_by_default_only_with_a_mask():
     check_fake(op, q.npu(), k.npu(), v.npu(), num_heads=4, num_key_value_heads=2, input_layout="BNSD_BSND")
 
 
+def test_prompt_attention_keeps_float16_scores_unless_asked_for_precision():
+    """The scores 4096 and 4097 are one number in float16."""
+    q, k, v = torch.zeros(3, 1, 1, 2, 16).half()
+    q[..., :2], k[..., 0], k[..., 1, 1], v[..., 1, :] = 1, 4096, 1, 1
+    fast, precise = (
+        in_bnsd(q, k, v, torch_npu.npu_prompt_flash_attention, scale_value=1.0, sparse_mode=mode) for mode in (0, 10)
+    )
+    close(fast, torch.full(q.shape, 0.5))
+    close(precise, torch.ones(q.shape).sigmoid())
+
+
 def test_incremental_attention_takes_key_lengths_and_a_mask_for_each_sequence():
     (q, k, v), hidden = halves(2, 4, 2, 1, 6), torch.tensor([[1, 0, 0, 0, 0, 0], [0, 0, 1, 0, 0, 0]]).bool()
     output = in_bnsd(q, k, v, torch_npu.npu_incre_flash_attention, atten_mask=hidden, actual_seq_lengths=[6, 4])

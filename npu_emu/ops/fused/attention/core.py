@@ -72,6 +72,8 @@ class Attention:
     sink: Tensor | None = None
     """One score for each head, which takes its share of the softmax and has no value."""
     dropout: Dropout | None = None
+    score_dtype: torch.dtype | None = None
+    """A narrow dtype that the scores pass through, before and after scaling."""
 
     def __post_init__(self) -> None:
         self.dtype = wide(self.query.dtype)
@@ -97,7 +99,8 @@ class Attention:
 
     def _scores(self, tile: Tile) -> Tensor:
         query = self.query[tile.batches, :, tile.rows]
-        scores = self._product(query, self.key[tile.batches, :, tile.columns].mT).mul_(self.scale)
+        scores = self._product(query, self.key[tile.batches, :, tile.columns].mT)
+        scores = scores.to(self.score_dtype or self.dtype).mul_(self.scale).to(self.dtype)
         if self.bias is not None:
             scores.add_(tile.of(self.bias), alpha=self.bias_scale)
         if self.by_distance is not None:
@@ -140,7 +143,7 @@ class Attention:
         """The result and each row's log-sum-exp, which is infinite for a row that sees nothing."""
         (_, _, rows, size), columns = self.query.shape, self.key.shape[2]
         causal = self.window.cuts(slice(0, rows), slice(0, columns))
-        extras = self.hidden, self.bias, self.by_distance, self.sink, self.dropout
+        extras = self.hidden, self.bias, self.by_distance, self.sink, self.dropout, self.score_dtype
         plain = all(each is None for each in extras) and size == self.value.shape[3] and self.scale > 0
         if plain and rows > 1 and columns and (not causal or self.window.is_top_left_causal(rows)):
             tensors = (each.contiguous() for each in (self.query, self.key, self.value))

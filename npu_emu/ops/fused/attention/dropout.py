@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_emu.native import library
 from npu_emu.ops.fused.registry import fused
 from npu_emu.runtime.random import generator_of
 
@@ -36,8 +37,9 @@ def next_seed_and_offset() -> tuple[int, int]:
     generator = generator_of(None)
     state = generator.get_state()
     seed, offset = state.view(torch.int64).tolist()
-    state.view(torch.int64)[1] += _OFFSET_STEP
-    generator.set_state(state)
+    if not library.call("is_capturing"):  # each replay runs the kernel, and draws then
+        state.view(torch.int64)[1] += _OFFSET_STEP
+        generator.set_state(state)
     return seed, offset
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException
 
 from npu_emu.core import operators
 from npu_emu.ops.fused import facts
@@ -23,15 +24,16 @@ _RESULTS = "attention_in", "softmax_max", "softmax_sum", "softmax_in", "seed", "
 
 
 def _forward(call: Training) -> tuple[Any, ...]:
-    """Dropout's bits are not the chip's, and a query that sees no key gives zeros."""
+    """Dropout's bits are not the chip's, and a query that sees no key gives zeros. Dropout breaks a compiled graph."""
     if call.draws and facts.fact(call.op, "dropout_seed") != "given":
         call.seed, call.offset = dropout.next_seed_and_offset()
     return *call.forward(), call.seed, call.offset, call.score_count()
 
 
 def _fake_forward(call: Training) -> tuple[Any, ...]:
-    if call.draws:  # constants would be compiled into the backward pass
-        call.seed, call.offset = (torch.library.get_ctx().new_dynamic_size() for _ in range(2))  # type: ignore[assignment]
+    if call.draws and torch.compiler.is_compiling():
+        # The seed would be compiled into the backward pass as a constant. This breaks the graph instead.
+        raise DataDependentOutputException(operators.overload(f"npu::{call.op}"))
     return *call.blank_results(), call.seed, call.offset, call.score_count()
 
 

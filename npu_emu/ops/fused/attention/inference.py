@@ -66,6 +66,7 @@ class Inference:
     quant_offset2: Tensor | None = None
     out_dtype: int | None = None
     softmax_lse_flag: bool = False
+    score_dtype: torch.dtype | None = None
     out: Sequence[Tensor] = ()
     attention_out: Tensor | None = None
     softmax_lse: Tensor | None = None
@@ -203,6 +204,7 @@ class Inference:
                     *self._masking(sequence, rows, columns, earlier),
                     bias=None if self.pse_shift is None else self._table(self.pse_shift, sequence, rows, columns),
                     sink=self.learnable_sink,
+                    score_dtype=self.score_dtype,
                 )
                 (attended,), (row_lse,) = problem.infer()
                 to_bnsd(output, self.output_layout, self.num_heads)[place] = self._rounded(attended)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from npu_emu.ops.fused.attention.calls import kernel_of
@@ -30,7 +31,7 @@ _PRECISE = 10  # added to the prompt operator's sparse_mode, it asks for high pr
 
 
 def _score(call: Inference) -> tuple[Tensor, Tensor]:
-    """A query that sees no key gives zeros. Quantised queries are not emulated."""
+    """Always in high precision, and a query that sees no key gives zeros. Quantised queries are not emulated."""
     return call.compute()
 
 
@@ -53,8 +54,10 @@ def _workspace(call: Inference) -> Tensor:
 
 
 def _prompt(call: Inference) -> Tensor:
-    """A query that sees no key gives zeros. Quantised queries are not emulated."""
-    call.sparse_mode %= _PRECISE
+    """Keeps float16 scores in float16, as the chip does by default. Quantised queries are not emulated."""
+    precise, call.sparse_mode = divmod(call.sparse_mode, _PRECISE)
+    if call.query.dtype == torch.float16 and not (precise or call.packed) and call.pse_shift is None:
+        call.score_dtype = torch.float16
     return call.compute()[0]
 
 

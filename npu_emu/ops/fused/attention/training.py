@@ -118,12 +118,12 @@ class Training:
         prefix = self.prefix[part.number] if self.prefix and mode == Sparse.COMPRESSED_PREFIX else 0
         return masks.window(mode, length(part.rows), length(part.columns), self.pre_tokens, self.next_tokens, prefix)
 
-    def _hidden(self, part: _Part) -> Tensor | None:
+    def _hidden(self, part: _Part, last: _Part) -> Tensor | None:
         if (mask := self.atten_mask) is None or self.sparse_mode not in masks.EXPLICIT:
             return None
         if mask.dim() == 4:
             return mask[part.number, None] if self.packed and len(mask) > 1 else mask
-        if mask.shape == (self.rows, self.columns):  # of packed sequences, this one covers all their tokens
+        if len(mask) >= last.rows.stop and mask.shape[1] >= last.columns.stop:  # it covers all the sequences at once
             mask = mask[part.rows, part.columns]
         return mask[None, None]
 
@@ -170,7 +170,7 @@ class Training:
                 part.keys(self._as_key(self.value)),
                 self.scale,
                 self._window(part, live),
-                hidden=self._hidden(part),
+                hidden=self._hidden(part, live[-1]),
                 bias=self._bias(self.pse, part),
                 by_distance=self._by_distance(part, moved),
                 distance_shift=moved,
