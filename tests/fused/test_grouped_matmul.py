@@ -154,11 +154,13 @@ def test_mx_scales_start_afresh_with_each_stretch_of_the_sum():
 
 
 @few
-@given(counts, sizes, sizes)
-def test_grouped_matmul_swiglu_quant(counts, k, n):
+@given(counts, sizes, sizes, st.booleans())
+def test_grouped_matmul_swiglu_quant(counts, k, n, by_hand):
     x, w = whole(sum(counts), 16 * k, top=9), whole(len(counts), 16 * k, 32 * n, top=9)
     scale, tokens = steps(len(counts), 32 * n), torch.rand(sum(counts)) + 0.5
     nz = torch_npu.npu_format_cast(w.npu(), torch_npu.Format.FRACTAL_NZ)
+    if by_hand:
+        nz = torch.stack([strip.unflatten(1, (k, 16)) for strip in w.split(32, -1)], 1).npu()
     arguments = x.npu(), [nz], [scale.npu()], tokens.npu(), torch.tensor(counts).npu()
     y, step = (each.cpu() for each in torch.ops.npu.npu_grouped_matmul_swiglu_quant_v2(*arguments, group_list_type=1))
     wide = routed(x, w * scale[:, None], counts) * tokens[:, None]

@@ -45,8 +45,8 @@ def _swiglu_quant(
     group_list: Tensor,
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
-    if weight[0].dim() == 5:  # an NZ weight, viewed by its tiles
-        weight = [weight[0].flatten(1).unflatten(1, (x.shape[1], -1))]
+    if weight[0].dim() == 5:  # the caller has tiled it as NZ: [E, N / width, K / 16, 16, width]
+        weight = [weight[0].permute(0, 2, 3, 1, 4).flatten(3).flatten(1, 2)]
     (wide,) = product(
         [x],
         weight,
@@ -71,5 +71,5 @@ def _swiglu_quant(
 
 @fused("npu_grouped_matmul_swiglu_quant_v2", fake=partial(_swiglu_quant, shapes_only))
 def grouped_matmul_swiglu_quant(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
-    """It always dequantises to float32. A weight that the caller tiled as NZ by hand is not emulated."""
+    """It always dequantises to float32. A 5-D view of a FRACTAL_NZ weight is not emulated."""
     return _swiglu_quant(grouped_matmul, *arguments, **options)

@@ -351,9 +351,10 @@ def _grouped_matmul_swiglu_quant(c: Contract) -> None:
     left, right = factor_kind(x, c["x_dtype"], quantised=False), factor_kind(weight, c["weight_dtype"])
     c.check(len(weights) == 1 or mx, f"The size of weight should be 1, current size is {len(weights)}")
     c.check(x.dim() >= 2, f"The x dim should greater than 2, but the actual value is {x.dim()}")
-    if is_nz(weight) or weight.dim() == 5:
+    tiled = is_nz(weight) or weight.dim() == 5
+    if tiled:
         c.kernel = "aclnnGroupedMatmulSwigluQuantWeightNzV2"
-    c.emulated(weight.dim() != 5 or (is_nz(weight) and weight.element_size() == 1), "A weight tiled by hand")
+    c.emulated(weight.dim() != 5 or not is_nz(weight), "A 5-D view of a FRACTAL_NZ weight")
     require_kind(c, left, "x", "factors")
     require_kind(c, right, "weight", "factors")
     require_kind(c, kind(listed.dtype), "groupList", ("INT64",))
@@ -366,12 +367,13 @@ def _grouped_matmul_swiglu_quant(c: Contract) -> None:
     count = len(weights) if weight.dim() == 2 else len(weight)
     c.require(listed.shape == (count,) and count <= _MAX_GROUPS, f"groupList must list {count} groups, at most 1024.")
     c.require(x.dim() == 2 and len(c["x_scale"]) == len(x), "x must be 2-D, with an xScale for each row.")
-    if weight.dim() != 5:
-        k, (depth, n) = extents(x, left)[1], extents(weight, right)
-        c.require(k == depth, f"k dim value of x and weight is not matched: x has {k}, and weight has {depth}.")
-        c.require(scales[0].shape[-2 if mx else -1] == n and n % 2 == 0, f"weightScale must cover an even N of {n}.")
-        c.require(n <= int(c.fact("widest", str(n))), f"N must not exceed {c.fact('widest')}.")
-    c.doubt(is_nz(weight) or right != "INT8" or not c.fact("int8 in NZ only"), "an int8 weight must be FRACTAL_NZ.")
+    k, (depth, n) = extents(x, left)[1], extents(weight, right)
+    if weight.dim() == 5:
+        depth, n = depth * weight.shape[2], n * weight.shape[1]
+    c.require(k == depth, f"k dim value of x and weight is not matched: x has {k}, and weight has {depth}.")
+    c.require(scales[0].shape[-2 if mx else -1] == n and n % 2 == 0, f"weightScale must cover an even N of {n}.")
+    c.require(n <= int(c.fact("widest", str(n))), f"N must not exceed {c.fact('widest')}.")
+    c.doubt(tiled or right != "INT8" or not c.fact("int8 in NZ only"), "an int8 weight must be FRACTAL_NZ.")
     mixed = (left, right) == ("INT8", "INT4")
     c.doubt(bool(c["weight_assist_matrix"]) == mixed, "weight_assist_matrix goes with int8 by int4, and only with it.")
     c.emulated(c["smooth_scale"] is None or not mx, "With MX scales, smooth_scale")
