@@ -169,6 +169,23 @@ def test_grouped_matmul_swiglu_quant(counts, k, n, by_hand):
     assert (y - exact / step[:, None]).abs().max() < 0.501
 
 
+def test_an_mx_activation_feeds_the_next_product():
+    with npu_emu.use("ascend950"):
+        x, x_scale, left = mx(torch.randn(5, 64), E4M3)
+        w, w_scale, right = mx(torch.randn(2, 64, 128), E4M3, 1)
+        arguments = x, [w], [w_scale], x_scale, torch.tensor([2, 5]).npu()
+        options = {"dequant_mode": 2, "quant_mode": 2, "weight_scale_dtype": E8M0, "x_scale_dtype": E8M0}
+        op = torch.ops.npu.npu_grouped_matmul_swiglu_quant_v2
+        y, scale = op(*arguments, dequant_dtype=torch.float32, quant_dtype=E4M3, **options)
+        assert scale.dtype == torch.float8_e8m0fnu
+        identity, unit, _ = mx(torch.eye(64).repeat(2, 1, 1), E4M3, 1)
+        result = by_rows(y, identity, [2, 3], scale=unit, per_token_scale=scale, **MX).cpu()
+        gate, up = routed(left, right, [2, 3]).chunk(2, 1)
+        torch.testing.assert_close(result.double(), gate * gate.sigmoid() * up, rtol=1 / 8, atol=0.01)
+        with pytest.raises(RuntimeError, match="dequant_dtype only support"):
+            op(*arguments, dequant_dtype=torch.int32, quant_dtype=E4M3, **options)
+
+
 def test_sizes_given_as_running_totals_leave_a_finding():
     with npu_emu.record() as found:
         by_rows(torch.ones(5, 4), torch.ones(2, 4, 4), [3, 5], group_list_type=0)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from npu_emu.ops.fused.grouped_matmul import grouped_matmul, shapes_only, spans
-from npu_emu.ops.fused.quantization import dynamic_mx_quant, dynamic_quant
+from npu_emu.ops.fused.quantization import dynamic_mx_quant, dynamic_quant, typed_mx_quant
 from npu_emu.ops.fused.registry import fused
 from npu_emu.ops.fused.scaled import MX_BLOCK
 from npu_emu.rules import Kernel
@@ -62,7 +62,7 @@ def _swiglu_quant(
     gate, up = wide.chunk(2, -1)
     active = torch.nn.functional.silu(gate) * up
     if options["weight_scale_dtype"] is not None:
-        return dynamic_mx_quant(active, dst_type=options["quant_dtype"])
+        return typed_mx_quant(active, options["quant_dtype"])
     ends = group_list.cumsum(0) if options["group_list_type"] else group_list
     if (smoothing := options["smooth_scale"]) is not None:
         smoothing = smoothing.reshape(smoothing.shape[0], -1).expand(-1, active.shape[1])

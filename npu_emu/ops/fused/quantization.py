@@ -139,6 +139,13 @@ def dynamic_mx_quant(
     return narrow.encode(scaled.movedim(-1, axis), name, round_mode), pairs.movedim(-2, axis).contiguous()
 
 
+def typed_mx_quant(x: Tensor, dst_type: int) -> tuple[Tensor, Tensor]:
+    """For the operators that give float4 and the scales torch's own dtypes, where `dynamic_mx_quant` gives uint8."""
+    y, codes = dynamic_mx_quant(x, dst_type=dst_type)
+    float4 = narrow.name_of(dst_type) == narrow.E2M1
+    return y.view(torch.float4_e2m1fn_x2) if float4 else y, codes.view(torch.float8_e8m0fnu)
+
+
 @fused("npu_kronecker_quant")
 def kronecker_quant(
     x: Tensor, left: Tensor, right: Tensor, clip_ratio: float | None, dst_dtype: int | None, dst_type_max: float | None
@@ -147,7 +154,7 @@ def kronecker_quant(
     turned = (x.float() @ right.float()).to(x.dtype) if right.numel() else x
     flat = (left.float() @ turned.float()).flatten(1)
     if dst_dtype is not None and narrow.name_of(dst_dtype) == narrow.E2M1:
-        return dynamic_mx_quant(flat, dst_type=dst_dtype)
+        return typed_mx_quant(flat, dst_dtype)
     scale = flat.abs().amax(1, keepdim=True) * ((clip_ratio or 1.0) / narrow.limits("int4")[1])
     return narrow.encode(_divided(flat, scale).view(x.shape), "int4"), scale.squeeze(1)
 

@@ -351,6 +351,13 @@ def _grouped_matmul_swiglu_quant(c: Contract) -> None:
     left, right = factor_kind(x, c["x_dtype"], quantised=False), factor_kind(weight, c["weight_dtype"])
     c.check(len(weights) == 1 or mx, f"The size of weight should be 1, current size is {len(weights)}")
     c.check(x.dim() >= 2, f"The x dim should greater than 2, but the actual value is {x.dim()}")
+    if (between := c["dequant_dtype"]) is not None and c.fact("checks dequant_dtype"):
+        c.check(
+            kind(between) in ("INT8", *_FLOATS),
+            "The optional parameter dequant_dtype only support torch.float32, torch.int8, torch.float16 and "
+            f"torch.bfloat16 ,but the actual value is {kind(between)}.",
+            ErrorCode.VALUE,
+        )
     tiled = is_nz(weight) or weight.dim() == 5
     if tiled:
         c.kernel = "aclnnGroupedMatmulSwigluQuantWeightNzV2"
@@ -371,7 +378,9 @@ def _grouped_matmul_swiglu_quant(c: Contract) -> None:
     if weight.dim() == 5:
         depth, n = depth * weight.shape[2], n * weight.shape[1]
     c.require(k == depth, f"k dim value of x and weight is not matched: x has {k}, and weight has {depth}.")
-    c.require(scales[0].shape[-2 if mx else -1] == n and n % 2 == 0, f"weightScale must cover an even N of {n}.")
+    covered = scales[0].shape[-2 if mx else -1] == n
+    c.emulated(covered or not (mx and weight.dim() == 2), "A list of weights that are wider than their scales")
+    c.require(covered and n % 2 == 0, f"weightScale must cover an even N of {n}.")
     c.require(n <= int(c.fact("widest", str(n))), f"N must not exceed {c.fact('widest')}.")
     c.doubt(tiled or right != "INT8" or not c.fact("int8 in NZ only"), "an int8 weight must be FRACTAL_NZ.")
     mixed = (left, right) == ("INT8", "INT4")
