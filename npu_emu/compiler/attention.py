@@ -10,19 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
-from torch._guards import CompileContext
 
 from npu_emu.ops.layouts import unchecked
 from npu_emu.runtime import random
 
-_SDPA = torch.ops.aten.scaled_dot_product_attention.default
-_AUTOGRAD = DispatchKey.AutogradPrivateUse1  # type: ignore[attr-defined]
+SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _ARGUMENTS = "Tensor query, Tensor key, Tensor value, Tensor? mask, float dropout, bool causal, float? scale, bool gqa"
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
     dropout, causal, scale, gqa = options
-    return _SDPA(query, key, value, mask, dropout, causal, scale=scale, enable_gqa=gqa).contiguous()
+    return SDPA(query, key, value, mask, dropout, causal, scale=scale, enable_gqa=gqa).contiguous()
 
 
 def _forward(query: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -60,7 +58,7 @@ def _differentiate(ctx: Any, gradient: Tensor, unused: Any) -> tuple[Tensor | No
     return *torch.ops.npu_emu.attention_backward(gradient, *ctx.saved_tensors, *ctx.options), *[None] * 5
 
 
-def _while_tracing(
+def unless_traceable(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -70,13 +68,12 @@ def _while_tracing(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Tensor:
-    arguments = query, key, value, attn_mask, dropout_p, is_causal
-    compiling = CompileContext.try_get() and not torch.compiler.is_exporting()
+) -> Tensor | None:
+    """The opaque form of an attention call, or `None` if it can be traced."""
     fusable = query.dim() == key.dim() == value.dim() == 4 and (attn_mask is None or attn_mask.dtype == torch.bool)
-    if compiling and fusable and (dropout_p or value.size(3) != query.size(3)):
-        return torch.ops.npu_emu.attention(*arguments, scale, enable_gqa)[0]
-    return _SDPA._op_dk(_AUTOGRAD, *arguments, scale=scale, enable_gqa=enable_gqa)
+    if not (fusable and (dropout_p or value.size(3) != query.size(3))):
+        return None
+    return torch.ops.npu_emu.attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)[0]
 
 
 def install() -> None:
@@ -92,4 +89,3 @@ def install() -> None:
     schema = f"(Tensor gradient, Tensor state, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)"
     backward = torch.library.custom_op("npu_emu::attention_backward", _backward, mutates_args=(), schema=schema)
     backward.register_fake(lambda gradient, state, *rest: tuple(each.new_empty(each.shape) for each in rest[:3]))
-    _SDPA.py_impl(_AUTOGRAD)(_while_tracing)

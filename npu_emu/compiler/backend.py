@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -25,7 +26,11 @@ def uses_npu(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
 def compile_traced(name: str, choice: Choice, module: fx.GraphModule, inputs: Sequence[Any]) -> Program:
     session, trace = sessions.current(), steps.read(module)
     selection.select(trace, session, choice)
-    return Program(name, trace, grouping.schedule(trace, choice), session, choice)
+    program = Program(name, trace, grouping.schedule(trace, choice), session, choice)
+    if choice.stands_in and not choice.no_fusion and steps.is_dynamic(module):
+        unfused = replace(choice, no_fusion="a dynamic DVM kernel cannot be captured")
+        program.for_capture = cache(partial(compile_traced, name, unfused, module, ()))
+    return program
 
 
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], choice: Choice) -> Any:

@@ -13,10 +13,10 @@ from torch._dynamo.variables import ConstantVariable, TensorVariable, ctx_manage
 from torch._dynamo.variables import torch as torch_variables
 from torch._dynamo.variables.user_defined import UserDefinedClassVariable
 
-from npu_emu.compiler import attention
+from npu_emu.compiler import attention, placement
 from npu_emu.core import session as sessions
 from npu_emu.native import library
-from npu_emu.runtime import devices, grad_scaler, memory
+from npu_emu.runtime import amp, devices, grad_scaler, memory, patches
 from npu_emu.runtime import streams as npu_streams
 from npu_emu.runtime.patches.tools import around
 from npu_emu.soc.profile import MOST_DEVICES
@@ -114,8 +114,10 @@ def _teach_functions() -> None:
 
 def _hide_the_emulator() -> None:
     """Our Python runs under ordinary operators, where a chip has only C++. Dynamo must not take it for the program."""
-    for package in ("core", "native", "findings", *(f"runtime.{name}" for name in ("devices", "streams", "memory"))):
+    for package in ("core", "native", "findings", "runtime"):
         trace_rules.add(f"npu_emu.{package}")
+    # These wrap torch's own Python, which is traced.
+    trace_rules.BUILTIN_INLINE_WHEN_CALLED.update((*patches.__path__, amp.__file__, grad_scaler.__file__))
     for handler in library._handlers.values():
         if hasattr(handler, "__code__"):
             set_code_exec_strategy(handler.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
@@ -155,4 +157,5 @@ def install() -> None:
     _teach_functions()
     _hide_the_emulator()
     attention.install()
-    sessions.on_start.append(_forget_other_chips)
+    sessions.on_start += [_forget_other_chips, placement.watch_whole_operators]
+    placement.watch_whole_operators()

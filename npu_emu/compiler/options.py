@@ -74,6 +74,8 @@ class Choice:
     matmuls: bool = False
     view_level: int = 2
     after_reductions: bool = True
+    stands_in: bool = True
+    """Whether DVM was not asked for, and so must not bring in refusals of its own."""
     no_fusion: str = ""
     """Why nothing is fused, if nothing is."""
     notes: tuple[Finding, ...] = ()
@@ -117,5 +119,6 @@ def for_inductor(options: Mapping[str, Any], profile: Profile) -> Choice:
         # Triton, which DVM stands in for unless it is asked for, reads every view in place.
         view_level=dvm_switch("view_fusion_level") if asked else 2,
         after_reductions=DvmGraphFusionPatch._enabled or not dvm_switch("disable_post_reduce_fusion"),
+        stands_in=not asked,
         notes=notes,
     )

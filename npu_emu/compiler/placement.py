@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
+from torch._guards import CompileContext
 from torch._ops import OpOverload
+from torch.fx.traceback import annotate
 
-from npu_emu.compiler.steps import Step
+from npu_emu.compiler import attention
+from npu_emu.compiler.steps import WHOLE, Step
 from npu_emu.core import dispatcher, operators
 from npu_emu.core.session import Session
+
+_AUTOGRAD = torch._C.DispatchKey.AutogradPrivateUse1  # type: ignore[attr-defined]
 
 
 @cache
@@ -49,14 +54,38 @@ def runs_on_chip(session: Session, target: Any) -> bool:
 
 def is_hidden_piece(session: Session, step: Step) -> bool:
     """Whether the chip would never see this call, because it is part of one that the chip treats as a whole."""
+    if not isinstance(step.target, OpOverload):
+        return False
+    if step.origin.in_whole:
+        return True  # the whole operator's rule was applied while it was traced
     called = step.origin.called.partition(".")[0]
-    if not isinstance(step.target, OpOverload) or step.target.overloadpacket.__name__ == called:
+    if step.target.overloadpacket.__name__ == called or not _overloads().get(called):
         return False
-    forms = [name for name in _overloads().get(called, ()) if not _is_out(name)]
-    forms = [name for name in forms if "Dimname" not in name and torch.Tag.generated not in operators.tags(name)]
-    places = {_where(session, name) for name in forms}
-    if not forms or "pieces" in places:
-        return False
-    if all(operators.is_differentiated_in_pieces(operators.describe(name)) for name in forms):
-        return True  # its rule was applied while it was traced
-    return places == {"device"} and not step.origin.backward and not runs_on_chip(session, step.target)
+    # Tracing also has decompositions of its own, and makes in-place operators functional.
+    forms = [name for name in _overloads()[called] if not _is_out(name)]
+    whole = {_where(session, name) for name in forms} == {"device"}
+    return whole and not runs_on_chip(session, step.target)
+
+
+def _trace_whole(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Marks the nodes that an operator is traced as. AOTAutograd copies the mark to those of its gradient."""
+    if (
+        not (CompileContext.try_get() and operators.has_kernel(op.name(), _AUTOGRAD.name))
+        or torch.compiler.is_exporting()
+    ):
+        return op._op_dk(_AUTOGRAD, *args, **kwargs)
+    if op is attention.SDPA and (result := attention.unless_traceable(*args, **kwargs)) is not None:
+        return result
+    with annotate({WHOLE: True}):
+        return op._op_dk(_AUTOGRAD, *args, **kwargs)
+
+
+def watch_whole_operators(session: Session | None = None) -> None:
+    """Composites that the chip runs whole are claimed at its autograd key. Only tracing consults `py_impl`."""
+    for name in operators.aten_names():
+        if operators.has_kernel(name, _AUTOGRAD.name) and operators.is_differentiated_in_pieces(
+            operators.describe(name)
+        ):
+            op = operators.overload(name)
+            if _AUTOGRAD not in op.py_kernels:
+                op.py_impl(_AUTOGRAD)(partial(_trace_whole, op))

@@ -26,6 +26,7 @@ from npu_emu.compiler.printing import Printer
 from npu_emu.compiler.steps import Origin, Step, Trace, aten, leaves, symbols_of
 from npu_emu.core.session import Session
 from npu_emu.findings import Finding, Place
+from npu_emu.native import library
 
 _HEADER = """\
 import math
@@ -184,6 +185,9 @@ def _publish(graph: Graph) -> None:
 class Program:
     """A compiled graph, as AOTAutograd calls it."""
 
+    for_capture: Callable[[], Program] | None = None
+    """Gives the program to run in its place while a stream is being captured."""
+
     def __init__(self, name: str, trace: Trace, order: list[Step | Group], session: Session, choice: Choice) -> None:
         writer = _Writer(trace, order, session, choice)
         header = _HEADER if writer.kernels else _HEADER.replace("from torch_npu._inductor import dvm\n", "")
@@ -215,6 +219,8 @@ class Program:
         self._boxed_call = True  # on the instance, where Dynamo's wrappers copy it from
 
     def __call__(self, args: list[Any]) -> Any:
+        if self.for_capture and library.call("is_capturing"):
+            return self.for_capture()(args)
         explanation.running(self._graph)
         if findings.listening():
             for report in self._notes:

@@ -17,6 +17,7 @@ from npu_emu.findings import Finding, Place
 from npu_emu.fusion import Expression, Operand
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+WHOLE = "npu_whole"
 aten = torch.ops.aten
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
@@ -34,8 +35,9 @@ class Origin:
     stream: int | None = None
     """Dynamo's number for the stream, inside a stream block."""
     called: str = ""
-    """The name of the torch function that the program called."""
-    backward: bool = False
+    """The name of the torch function that the program called. It is empty for a gradient's steps."""
+    in_whole: bool = False
+    """Whether it is a piece of a composite that the chip runs whole, or of that composite's gradient."""
 
 
 @dataclass(eq=False, repr=False)
@@ -125,13 +127,13 @@ def name_of(target: Any) -> str:
 def _origin(node: fx.Node) -> Origin:
     meta = node.meta
     frames = [(file, int(line)) for file, line in _FRAME.findall(meta.get("stack_trace") or "")]
-    stack = meta.get("source_fn_stack") or meta.get("fwd_source_fn_stack")
+    stack, marks = meta.get("source_fn_stack"), meta.get("custom") or {}
     return Origin(
         name_of(node.target),
         findings.users_place(reversed(frames)),
-        (meta.get("custom") or {}).get("stream"),
+        marks.get("stream"),
         name_of(stack[-1][1]) if stack else "",
-        backward="source_fn_stack" not in meta,
+        WHOLE in marks,
     )
 
 

@@ -123,6 +123,22 @@ def test_a_checkpoint_recomputes_the_same_dropout():
     assert_close(gradient, 2 * output * output)
 
 
+def test_a_dynamic_graph_can_be_captured_unless_dvm_is_asked_for():
+    def replayed(**options):
+        compiled, graph = torch.compile(lambda x: x * 2 + 1, dynamic=True, options=options), torch.npu.NPUGraph()
+        compiled(x)
+        with torch.npu.graph(graph):
+            result = compiled(x)
+        x.add_(1)
+        graph.replay()
+        return result
+
+    x = randn(8)
+    assert_close(replayed(), x * 2 + 1)
+    with pytest.raises(RuntimeError, match="does not support stream capture"):
+        replayed(npu_backend="dvm")
+
+
 def test_a_graph_may_mix_devices():
     def function(host, x):
         return (host * 2).to(x.device) + x, host.exp(), torch.ones(3, device="npu:1") * 2, x.sum().cpu() + 1
@@ -194,8 +210,9 @@ def test_an_operator_that_falls_back_is_not_decomposed(tmp_path):
         lambda x: torch._weight_norm(x, x[:, :1], 0),
         lambda x: F.batch_norm(x, torch.zeros(4, device="npu"), torch.ones(4, device="npu"), training=True) * x,
         lambda x: F.interpolate(x[None, None], scale_factor=2, mode="bilinear"),
+        lambda x: F.softmin(x, 0, dtype=torch.float64).float(),
     ],
-    ids=["inverse", "weight_norm", "batch_norm", "interpolate"],
+    ids=["inverse", "weight_norm", "batch_norm", "interpolate", "softmin"],
 )
 def test_tracing_raises_no_false_alarm(function):
     x = randn(4, 4)

@@ -182,6 +182,11 @@ def test_profile_keys_select_the_later_rules(tmp_path):
     assert "k.reshape(" in report.graphs[0].source
 
 
+def test_a_factor_beyond_float16_does_not_overflow():
+    x = torch.tensor([0.25, -0.5], dtype=torch.float16, device="npu")
+    assert_close(run(lambda x: x * 1e5 / 70000 * 1e-3, x)[0], x * 1e5 / 70000 * 1e-3)
+
+
 def test_a_bfloat16_chain_rounds_once_only_where_it_is_promoted():
     x = torch.ones(4, dtype=torch.bfloat16, device="npu")
     for chip, expected in (("910b", 2**-10), ("950", 0)):

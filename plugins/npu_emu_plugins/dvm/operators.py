@@ -64,6 +64,21 @@ def _plain(method: str, k: Builder, node: Node) -> Any:
     return getattr(k, method)(*_promoted(k, node))
 
 
+def _fits_half(value: Any) -> bool:
+    half = torch.finfo(torch.float16)
+    return isinstance(value, Operand) or (
+        isinstance(value, int | float) and (not value or half.tiny <= abs(value) <= half.max)
+    )
+
+
+def _scale(method: str, k: Builder, node: Node) -> Any:
+    """DVM rounds a number to its tensor's dtype, so one that float16 cannot hold is applied in float32."""
+    sides = node["self"], node["other"]
+    if _result(node).dtype != torch.float16 or all(map(_fits_half, sides)):
+        return _plain(method, k, node)
+    return k.cast(getattr(k, method)(*(_cast(k, side, torch.float32) for side in sides)), torch.float16)
+
+
 def _with_alpha(method: str, k: Builder, node: Node) -> Any:
     left, right = _promoted(k, node)
     return getattr(k, method)(left, _scaled(k, right, node["alpha"]))
@@ -140,8 +155,8 @@ RESHAPES = ("aten::view", "aten::reshape", "aten::_unsafe_view")
 
 for _name in ("add", "sub"):
     _add(f"{_name}.Tensor {_name}.Scalar", partial(_with_alpha, _name), NUMBERS)
-_add("mul.Tensor mul.Scalar", partial(_plain, "mul"), FLOATS | {torch.int32})
-_add("div.Tensor div.Scalar", partial(_plain, "div"))
+_add("mul.Tensor mul.Scalar", partial(_scale, "mul"), FLOATS | {torch.int32})
+_add("div.Tensor div.Scalar", partial(_scale, "div"))
 _add("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar", partial(_plain, "pow"))
 for _name in ("maximum", "minimum", "sqrt", "abs", "log", "exp", "reciprocal"):
     _add(_name, partial(_plain, _name))
