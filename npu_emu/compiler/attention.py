@@ -39,7 +39,7 @@ def _forward_shapes(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tu
 def _backward(gradient: Tensor, state: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
     present = random.get_rng_state(query.device)
     random.set_rng_state(state, query.device)
-    excluded = torch._C._dispatch_tls_local_exclude_set().remove(DispatchKey.AutogradFunctionality)  # type: ignore[attr-defined]
+    excluded = torch._C._dispatch_tls_local_exclude_set().remove(DispatchKey.AutogradFunctionality)
     with_autograd = torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
     try:
         with with_autograd, unchecked(), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):

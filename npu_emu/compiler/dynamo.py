@@ -45,14 +45,15 @@ class NpuInterface(device_interface.DeviceInterface):
 
     current_device = staticmethod(devices.current_device)
     set_device = staticmethod(devices.set_device)
-    exchange_device = maybe_exchange_device = staticmethod(devices.exchange_device)
+    exchange_device: Any = staticmethod(devices.exchange_device)
+    maybe_exchange_device: Any = exchange_device
     device_count = staticmethod(devices.device_count)
     is_available = staticmethod(devices.is_available)
     stream = staticmethod(npu_streams.stream)
     current_stream = staticmethod(npu_streams.current_stream)
     set_stream = staticmethod(npu_streams.set_stream)
     synchronize = staticmethod(devices.synchronize)
-    get_compute_capability = staticmethod(devices.get_device_name)
+    get_compute_capability: Any = staticmethod(devices.get_device_name)
     is_bf16_supported = staticmethod(devices.is_bf16_supported)
     memory_allocated = staticmethod(memory.memory_allocated)
 
@@ -66,7 +67,7 @@ class NpuInterface(device_interface.DeviceInterface):
 
 
 class _DeviceVariable(ctx_manager.AcceleratorDeviceIndexVariable):
-    _get_device_index_fn = staticmethod(devices.index_of)
+    _get_device_index_fn: Any = staticmethod(devices.index_of)
 
 
 def _call_class(original: Callable[..., Any], variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
@@ -101,6 +102,8 @@ def _teach_functions() -> None:
     trace_rules.clear_lru_cache()
     torch_variables.constant_fold_functions.update(dict.fromkeys(_CONSTANT + _GUARDED))  # type: ignore[attr-defined]
     torch_variables.constant_fold_functions_need_guards.update(dict.fromkeys(_GUARDED))  # type: ignore[attr-defined]
+    for asks_the_profile in (patches.modules._foreach_devices, amp.get_amp_supported_dtype):
+        torch.compiler.assume_constant_result(asks_the_profile)
     utils.common_constant_types.add(devices.DeviceProperties)
     handlers = _InGraph._get_handlers()
     handlers[npu_streams.stream] = handlers[torch.cuda.stream]

@@ -15,7 +15,7 @@ from npu_emu.compiler.steps import WHOLE, Step
 from npu_emu.core import dispatcher, operators
 from npu_emu.core.session import Session
 
-_AUTOGRAD = torch._C.DispatchKey.AutogradPrivateUse1  # type: ignore[attr-defined]
+_AUTOGRAD = torch._C.DispatchKey.AutogradPrivateUse1
 
 
 @cache

@@ -86,9 +86,10 @@ class _Recorder(TorchDispatchMode):
         self.pieces: list[Step] = []
 
     def steps_for(self, values: Any) -> Any:
-        return map_aggregate(
-            values, lambda each: self._steps_by_value.get(id(each), each) if isinstance(each, torch.Tensor) else each
-        )
+        def step_for(value: Any) -> Any:
+            return self._steps_by_value.get(id(value), value) if isinstance(value, torch.Tensor) else value
+
+        return map_aggregate(values, step_for)
 
     def _add(self, label: str, value: Any, target: Any, args: Any, kwargs: Any) -> Step:
         name = f"{self._whole.name}_{label.strip('_')}{len(self.pieces)}"

@@ -139,6 +139,18 @@ def test_a_dynamic_graph_can_be_captured_unless_dvm_is_asked_for():
         replayed(npu_backend="dvm")
 
 
+def test_an_optimisers_step_compiles():
+    weights = [torch.ones(4, device="npu", requires_grad=True) for _ in range(2)]
+    eager, compiled = (torch.optim.AdamW([each]).step for each in weights)
+    compiled = torch.compile(compiled)
+    with explain() as report:
+        for _ in range(2):
+            weights[0].grad = weights[1].grad = randn(4)
+            eager(), compiled()
+    assert_close(*weights)
+    assert report.graphs
+
+
 def test_a_graph_may_mix_devices():
     def function(host, x):
         return (host * 2).to(x.device) + x, host.exp(), torch.ones(3, device="npu:1") * 2, x.sum().cpu() + 1

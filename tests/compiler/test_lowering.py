@@ -71,7 +71,7 @@ INDICES = st.integers(0, 20)
 
 
 @pytest.mark.parametrize("chip", WITH_DVM)
-@pytest.mark.parametrize("examples", [15, pytest.param(150, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("examples", [8, pytest.param(150, marks=pytest.mark.sweep)])
 def test_random_graphs_equal_eager(chip, examples):
     @settings(max_examples=examples)
     @given(

@@ -111,6 +111,10 @@ def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return x if max is None else x.clamp_max(max)
 
 
+def _rsub(x: Tensor, other: Any, alpha: Any = 1) -> Tensor:
+    return x * -alpha + other
+
+
 def _filled(node: Node, value: Any) -> Decomposition:
     assert node.result is not None
     shape, dtype, device = node.result.shape, node.result.dtype, node.result.device
@@ -147,7 +151,7 @@ _FILL_VALUES = {
 _FILL_ARGUMENTS = {"full_like": "fill_value", "new_full": "fill_value", "fill.Scalar": "value"}
 
 _FOR_ANY_DTYPE: dict[str, Decomposition] = {
-    **dict.fromkeys(("rsub.Scalar", "rsub.Tensor"), lambda x, other, alpha=1: torch.add(x * -alpha, other)),
+    **dict.fromkeys(("rsub.Scalar", "rsub.Tensor"), _rsub),
     "masked_fill.Scalar": lambda x, mask, value: torch.where(mask, x.new_full((), value), x),
 }
 _FOR_FLOATS: dict[str, Decomposition] = {
