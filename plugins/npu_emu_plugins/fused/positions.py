@@ -29,7 +29,6 @@ def _rotary_mode(c: Contract) -> None:
     modes = c.fact("modes", ",".join(_MODES)).split(",")
     if len(modes) < len(_MODES):
         c.check(mode in _MODES[:2], f"The rotary_mode of {name} should be half or interleave, but got {mode}")
-        c.check(mode in modes, f"{name} in aclop only support rotary_mode with half, but got {mode}")
     _among(c, "modes", mode, "rotary_mode")
 
 
