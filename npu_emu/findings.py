@@ -8,6 +8,7 @@ import sysconfig
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cache
 from types import FrameType
@@ -61,18 +62,21 @@ class Tally:
 
     def add(self, finding: Finding) -> tuple[int, bool]:
         """Where the finding was counted in `findings`, and whether anything but a count changed."""
-        wordings = self._sites.setdefault((finding.kind, finding.op, finding.file, finding.line), {})
+        site = finding.kind, finding.op, finding.file, finding.line
+        wordings = self._sites.get(site) or self._sites.setdefault(site, {})
         wording = finding.message, finding.library_file, finding.library_line
-        if wording not in wordings and len(wordings) < MOST_WORDINGS:
-            wordings[wording] = len(self.findings)
-            self.findings.append(replace(finding))
-            return wordings[wording], True
-        index = wordings.get(wording, next(reversed(wordings.values())))
+        if (index := wordings.get(wording)) is None:
+            if len(wordings) < MOST_WORDINGS:
+                wordings[wording] = len(self.findings)
+                self.findings.append(replace(finding))
+                return wordings[wording], True
+            index = next(reversed(wordings.values()))
         known = self.findings[index]
         known.count += finding.count
         before = known.operands
-        if wording in wordings and len(before) < MOST_OPERANDS and finding.operands != before:
-            known.operands = tuple(dict.fromkeys(before + finding.operands))[:MOST_OPERANDS]
+        if len(before) == MOST_OPERANDS or finding.operands == before or wording not in wordings:
+            return index, False
+        known.operands = tuple(dict.fromkeys(before + finding.operands))[:MOST_OPERANDS]
         return index, known.operands != before
 
 
@@ -135,12 +139,13 @@ def report(
     source: str = "",
     advice: str | None = None,
     place: Place | None = None,
+    library: Place = _NOWHERE,
     operands: str = "",
-) -> None:
+) -> Finding | None:
     """Tell whoever listens. The place is the user's current line unless given."""
     if not _listeners:
-        return
-    (file, line), (library_file, library_line) = (place, _NOWHERE) if place else _current_places()
+        return None
+    (file, line), (library_file, library_line) = (place, library) if place else current_places()
     # The suffix holds a time and a process id, which would make every repeat a new finding.
     message = "\n".join(text for text in message.splitlines() if not text.startswith("[ERROR] "))
     finding = Finding(
@@ -156,6 +161,11 @@ def report(
         library_line=library_line,
         operands=(operands,) if operands else (),
     )
+    publish(finding)
+    return finding
+
+
+def publish(finding: Finding) -> None:
     for listener in tuple(_listeners):
         listener(finding)
 
@@ -197,7 +207,7 @@ def despite(refused: Exception | None) -> Iterator[None]:
     except Exception:
         if refused is None:
             raise
-        raise refused from None
+        raise copy(refused) from None  # the original may be kept, and must not hold on to these frames
 
 
 def gap(op: str, message: str) -> NotEmulatedError:
@@ -246,7 +256,7 @@ def _places_of(frame: FrameType | None) -> tuple[Place, Place] | None:
     return (library, _NOWHERE) if library else None
 
 
-def _current_places() -> tuple[Place, Place]:
+def current_places() -> tuple[Place, Place]:
     """The user's line, and the library's line beneath it."""
     if (places := _places_of(sys._getframe(1))) and _ownership(places[0][0]) == 2:
         return places
@@ -258,4 +268,4 @@ def _current_places() -> tuple[Place, Place]:
 
 
 def current_place() -> Place:
-    return _current_places()[0]
+    return current_places()[0]

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 from npu_emu import findings
-from npu_emu.findings import Confidence, Kind
+from npu_emu.findings import Confidence, Finding, Kind, Place
 
 if TYPE_CHECKING:
     import torch
@@ -67,6 +67,9 @@ class Call:
     _evidence: Check | Rule
     non_finite: Sequence[torch.Tensor] = ()
     """For a check with `when_non_finite`: the results and written arguments that hold an inf or a nan."""
+    _places: tuple[Place, Place] | None = None
+    """Found before any check runs, since a plugin's own frames could be taken for the user's."""
+    _found: list[Finding] = field(default_factory=list)
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
@@ -83,15 +86,19 @@ class Call:
         if not findings.listening():
             return
         evidence = self._evidence
-        findings.report(
+        place, library = self._places or findings.current_places()
+        finding = findings.report(
             kind,
             self.op.name,
             message,
             confidence=evidence.confidence or "unknown",
             source=evidence.source or "",
             advice=advice or evidence.advice,
+            place=place,
+            library=library,
             operands=self._operands(),
         )
+        self._found.extend([finding] if finding else [])
 
     def _operands(self) -> str:
         """Such as `self: float16[2, 3], other: float32[3] on cpu`."""
@@ -166,6 +173,11 @@ class Check:
     """
     only_notes: bool = False
     """Set this if `judge` does nothing but leave findings. It is then skipped while nobody listens."""
+    repeatable: bool = False
+    """Set this if `judge` depends only on tensors' dtypes, shapes, strides and devices, and on the other arguments.
+
+    While findings are recorded, a like call from the same line then gets the last one's outcome without being judged.
+    """
     once: bool = False
     """For a finding about the operator itself, whatever the call: judge only the first call that a listener sees."""
 

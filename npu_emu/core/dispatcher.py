@@ -13,6 +13,7 @@ import torch
 from npu_emu import findings, manager
 from npu_emu.core import encoding, operators
 from npu_emu.core import session as sessions
+from npu_emu.core.repeats import Outcome
 from npu_emu.core.session import Session
 from npu_emu.errors import NotEmulatedError, PluginError, ProfileError, did_you_mean
 from npu_emu.native import library
@@ -108,18 +109,23 @@ def _judge(name: str, check: Check, call: Call) -> Kernel | None:
         raise manager.failure(check.plugin, f"its check {name!r} of {call.op.name}", error) from error
 
 
+def _places() -> tuple[findings.Place, findings.Place] | None:
+    return findings.current_places() if findings.listening() else None
+
+
 def _going_on(refusal: Refusal) -> Refusal:
     if not findings.keep_going:
         raise refusal
+    # It is kept for like calls, and its frames would keep this call's tensors alive.
+    refusal.error.__traceback__ = refusal.error.__context__ = None
     return refusal
 
 
-def _inspect(session: Session, op: Operator, arguments: Mapping[str, Any]) -> tuple[Kernel | None, Exception | None]:
-    """The kernel to run, and the chip's first error if the run keeps going despite it."""
+def _inspect(session: Session, op: Operator, arguments: Mapping[str, Any]) -> Outcome:
     rule = rule_for(session, op)
-    call = Call(op, arguments, session.warn, rule)
+    call = Call(op, arguments, session.warn, rule, _places=_places())
     kernel = None if _lacks_kernel(op, rule) else rule.kernel
-    refused = None
+    refused, repeatable = None, True
     try:
         if rule.where == "nowhere":
             call.refuse(_refusal(op, rule))
@@ -127,6 +133,7 @@ def _inspect(session: Session, op: Operator, arguments: Mapping[str, Any]) -> tu
         refused = _going_on(refusal).error
     for name, check in rule.checks.items():
         if check and _is_due(op, name, check) and _applies(check, call):
+            repeatable &= check.repeatable and not check.once
             try:
                 kernel = _judge(name, check, call) or kernel
             except Refusal as refusal:
@@ -142,7 +149,7 @@ def _inspect(session: Session, op: Operator, arguments: Mapping[str, Any]) -> tu
         library.call("forget_rule", op.name)  # it no longer needs Python
     if rule.where == "cpu":
         call.note("fallback", rule.warning or f"'{op.name}' runs on the CPU.")
-    return kernel, refused
+    return Outcome(kernel, refused, call._found, repeatable)
 
 
 _last = threading.local()
@@ -175,7 +182,7 @@ def inspect(name: str, arguments: Mapping[str, Any]) -> Exception | None:
 
     A run that keeps going gets the chip's error back, for `with findings.despite(error):` around the computation.
     """
-    return _as_checks_run(_inspect, sessions.current(), operators.describe(name), arguments)[1]
+    return _as_checks_run(_inspect, sessions.current(), operators.describe(name), arguments).refused
 
 
 def _as_checks_run(function: Callable[..., _Result], *arguments: Any) -> _Result:
@@ -190,11 +197,17 @@ def _as_checks_run(function: Callable[..., _Result], *arguments: Any) -> _Result
 
 @library.handler("inspect")
 def _inspect_call(entry: EntryId, values: Sequence[Any]) -> int:
-    op = operator_of(entry)
-    kernel, refused = _as_checks_run(_inspect, sessions.current(), op, encoding.decode(op, values))
-    if refused is not None:
-        kernel, _last.refused = _despite_refusal(op, kernel), refused
-    return encoding.token(kernel)
+    session = sessions.current()
+    if (outcome := session.repeats.again(entry, values)) is None:
+        op = operator_of(entry)
+        outcome = _as_checks_run(_inspect, session, op, encoding.decode(op, values))
+        session.repeats.keep(entry, values, outcome)
+    if outcome.refused is None:
+        return encoding.token(outcome.kernel)
+    if not findings.keep_going:  # any longer
+        raise outcome.refused
+    _last.refused = outcome.refused
+    return encoding.token(_despite_refusal(operator_of(entry), outcome.kernel))
 
 
 def _judge_results(name: str, check: Check, call: Call) -> None:
@@ -208,7 +221,7 @@ def _judge_results(name: str, check: Check, call: Call) -> None:
 def _inspect_results(entry: EntryId, values: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
     session, op = sessions.current(), operator_of(entry)
     rule = rule_for(session, op)
-    call = Call(op, encoding.decode(op, values), session.warn, rule, results)
+    call = Call(op, encoding.decode(op, values), session.warn, rule, results, _places())
     for name, check in rule.checks.items():
         if check and check.when_non_finite:
             with torch.no_grad():
@@ -241,6 +254,8 @@ def check_operator_names(session: Session) -> None:
 
 def _start_afresh(session: Session | None = None) -> None:
     _noted.clear()
+    if active := sessions.active():
+        active.repeats.clear()
     library.call("forget_rules")
 
 

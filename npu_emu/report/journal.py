@@ -11,7 +11,7 @@ import mmap
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -62,7 +62,7 @@ class Writer:
     def other_chip(self, name: str) -> None:
         self._append(other_chip=name)
 
-    def finding(self, finding: Finding, rank: int | None) -> bool:
+    def finding(self, finding: Finding, rank: Callable[[], int | None] = lambda: None) -> bool:
         """Whether it told anything new."""
         index, changed = self._tally.add(finding)
         known = self._tally.findings[index]
@@ -70,7 +70,7 @@ class Writer:
             self._numbers[_COUNTS + index] = known.count
         if changed:
             file = known.file if known.file[:1] in ("", "<") else os.path.abspath(known.file)
-            self._append(index=index, rank=rank, finding=asdict(replace(known, file=file)))
+            self._append(index=index, rank=rank(), finding=asdict(replace(known, file=file)))
         return changed
 
     def memory(self, now: int, peak: int, peak_reserved: int) -> None:

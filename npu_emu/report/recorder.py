@@ -47,7 +47,7 @@ class _Recorder:
     def note(self, finding: findings.Finding) -> None:
         if self._wanted:
             with self._lock:
-                news = self._journal().finding(finding, _rank())
+                news = self._journal().finding(finding, _rank)
             if news:  # the process may be about to die of it
                 self.look_at_memory()
 

@@ -159,3 +159,35 @@ def test_repeats_cost_no_memory_even_if_each_is_worded_anew(going):
     tracemalloc.stop()
     assert held < 20_000
     assert (len(going), sum(each.count for each in going)) == (findings.MOST_WORDINGS, 10_000)
+
+
+@pytest.mark.parametrize(("repeatable", "judged"), [(True, 4), (False, 12)])
+def test_like_calls_are_judged_once_and_all_counted(going, repeatable, judged):
+    calls = []
+
+    def judge(call):
+        calls.append(None)
+        if call["self"].dtype == torch.float16:
+            call.refuse(ValueError("no half"))
+
+    class Plugin:
+        @hookimpl
+        def npu_op_constraints(self, op):
+            return Rule(checks={"a": Check(judge, repeatable=repeatable)}) if op.name == "aten::neg" else None
+
+    with npu_emu.use("910b", plugins=[Plugin()]):
+        before = torch.npu.memory_allocated()
+        for dtype in [torch.float32, torch.float16] * 3:
+            assert torch.ones(1, dtype=dtype, device="npu").neg().item() == -1
+            assert torch.ones(1, dtype=dtype, device="npu").neg().item() == -1
+        assert torch.npu.memory_allocated() == before
+    assert len(calls) == judged
+    assert [(each.count, each.line - going[0].line) for each in going] == [(3, 0), (3, 1)]
+
+
+def test_a_remembered_call_does_not_hide_one_that_differs(going):
+    x = torch.ones(2, dtype=torch.complex64, device="npu")
+    for index in (torch.tensor([0]), torch.tensor([0]), torch.tensor([0, 1]), torch.tensor([1])):
+        assert x[index].shape == index.shape
+    (found,) = going
+    assert found.count == 4 and [text[-12:] for text in found.operands] == ["64[1] on cpu", "64[2] on cpu"]
