@@ -197,6 +197,6 @@ def run(flags: Namespace) -> int:
         for name, path in outputs.items():
             if written[name] and path != _STDOUT:
                 screen.print(wording.printable(f"Wrote {path}"), style="dim", soft_wrap=True)
-    for annotation in machine.annotations(report) if github else ():
+    for annotation in machine.as_annotations(report) if github else ():
         print(annotation)
     return report.exit_code if all(written.values()) else 2

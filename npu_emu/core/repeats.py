@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
     """Whether a like call from the same line would fare the same."""
 
 
-def _likeness(value: Any) -> Hashable:
+def _likeness(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         internal = not value.is_cpu and library.call("has_internal_format", value)
         return value.dtype, value.shape, value.stride(), value.device, internal

@@ -116,7 +116,7 @@ def _command(level: str, message: str, **properties: str) -> str:
     return f"::{level} {listed}::{escaped(message, '')}"
 
 
-def annotations(report: Report) -> Iterator[str]:
+def as_annotations(report: Report) -> Iterator[str]:
     """GitHub's workflow commands. It shows only ten of a level, so what is merely unverified is left out."""
     root = os.environ.get("GITHUB_WORKSPACE") or "."
     for entry in report.entries():

@@ -76,10 +76,9 @@ def _watch(event: RuntimeEvent) -> None:
             error = acl_error("aclrtSynchronizeEvent(event)", 107028, f"{_INNER}reason=event is captured")
             findings.go_on_or_raise(refusal(error, "Wait on a stream instead, with `stream.wait_event(event)`."))
     elif _capture_of(stream):
-        error = _forbidden(event)
         if event.kind.startswith("synchronize"):  # the program would go on with values that were never computed
-            raise error
-        findings.go_on_or_raise(error)
+            raise _forbidden(event)
+        findings.go_on_or_raise(_forbidden(event))
 
 
 def _forbidden(event: RuntimeEvent) -> Exception:

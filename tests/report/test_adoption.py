@@ -128,3 +128,12 @@ def test_a_bad_pyproject_names_the_cause(check, text, words):
 def test_a_broken_pyproject_that_does_not_concern_us_is_left_alone(check):
     Path("pyproject.toml").write_text("[project\ninput = 1")
     check(code=HEAD)
+
+
+def test_the_manuals_table_works(check):
+    manual = (Path(__file__).parents[2] / "docs/ci.md").read_text()
+    Path("pyproject.toml").write_text(manual.partition("```toml")[2].partition("```")[0])
+    check("--update-baseline", code=HEAD + SLOW, soc=None)
+    result = check(code=HEAD + SLOW + OLD, soc=None, status=1)
+    assert [run["verdict"] for run in result.json["socs"].values()] == ["pass", "fail"]
+    assert Path("build/npu-emu.html").exists()

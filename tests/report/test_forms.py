@@ -64,7 +64,7 @@ def test_junit(report):
 
 
 def test_annotations(report):
-    error, warning, failure = lines = list(machine.annotations(report))
+    error, warning, failure = lines = list(machine.as_annotations(report))
     assert not any(CONTROL.search(line) or "\n" in line for line in lines)
     assert warning.startswith("::warning file=a%2Cb.py,line=2,title=npu-emu fallback%3A aten%3A%3Afmax::chips: all 2")
     _, head, body = error.split("::", 2)

@@ -186,7 +186,7 @@ def test_like_calls_are_judged_once_and_all_counted(going, repeatable, judged):
 
 
 def test_a_remembered_call_does_not_hide_one_that_differs(going):
-    x = torch.ones(2, dtype=torch.complex64, device="npu")
+    x = torch.ones(2, dtype=torch.complex64).npu()
     for index in (torch.tensor([0]), torch.tensor([0]), torch.tensor([0, 1]), torch.tensor([1])):
         assert x[index].shape == index.shape
     (found,) = going

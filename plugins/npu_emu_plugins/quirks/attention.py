@@ -194,6 +194,7 @@ def checks(op: Operator, settings: Settings) -> dict[str, Check]:
             partial(_report, settings.compatible_impl),
             "the mask is bool or has the query's dtype; only 4-D inputs without a float mask are fused",
             only_notes=True,
+            repeatable=not settings.compatible_impl,  # which also looks at torch's choice of backends
             source=_SOURCE,
             confidence="source",
             advice="Pass [batch, heads, length, size] tensors of one dtype, and either a bool mask or `is_causal`.",
