@@ -1,6 +1,8 @@
 """Huawei Ascend NPUs, emulated for PyTorch.
 
 Every `import torch` imports this module, so it imports nothing of its own until a name is used.
+
+PYTEST_DONT_REWRITE: with `NPU_SOC` set it is imported before pytest starts, which pytest would warn about.
 """
 
 import os

@@ -1,1 +1,100 @@
-"""The pytest plugin. It does nothing unless asked."""
+"""The pytest plugin's entry point. Every pytest run loads this, so it imports the rest only when asked."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from npu_emu.soc.profile import Profile
+
+MARKERS = {
+    "only_soc": "only_soc(*chips, reason=, **keys): run the test only on these chips",
+    "skip_soc": "skip_soc(*chips, reason=, **keys): skip the test on these chips",
+    "xfail_soc": "xfail_soc(*chips, reason=, raises=, strict=, run=, **keys): expect the test to fail on these chips",
+}
+MATRIX = "npu_emu.matrix"
+
+
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    chips = "run each test once on each of these chips: all, or names, variants and YAML paths with commas between"
+    kinds = "with --npu-soc, fail the run on findings of these kinds, such as race,fallback (default: none)"
+    group = parser.getgroup("npu-emu", "Ascend NPU emulation")
+    group.addoption("--npu-soc", metavar="CHIPS", help=chips)
+    group.addoption("--npu-fail-on", metavar="KINDS", help=kinds)
+    parser.addini("npu_soc", "the default of --npu-soc, unless NPU_SOC is set", type="args")
+    parser.addini("npu_fail_on", "the default of --npu-fail-on", type="args")
+    _keep_our_modules_unrewritten(pluginmanager)
+
+
+def _keep_our_modules_unrewritten(pluginmanager: pytest.PytestPluginManager) -> None:
+    """pytest would parse and recompile every module of a distribution that has a plugin. It has no switch for that."""
+    marked = getattr(pluginmanager.rewrite_hook, "_must_rewrite", None)
+    if isinstance(marked, set):
+        marked -= {"npu_emu", "npu_emu_plugins"}
+
+
+def _variable() -> str:
+    return os.environ.get("NPU_SOC", "").strip()
+
+
+def _start(config: pytest.Config, option: str | None) -> None:
+    if not config.pluginmanager.has_plugin(MATRIX):
+        from npu_emu.testing import _pytest_matrix
+
+        _pytest_matrix.start(config, option)
+
+
+def _is_asked(config: pytest.Config, option: str | None) -> bool:
+    return option is not None or bool(config.getini("npu_soc") and not _variable())
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest may import torch or torch_npu, so a chip must be on before it."""
+    if _is_asked(early_config, option := early_config.known_args_namespace.npu_soc):
+        _start(early_config, option)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for line in MARKERS.values():
+        config.addinivalue_line("markers", line)
+    # An xdist worker inherits NPU_SOC from its controller, and learns only now that the user did not set it.
+    if _is_asked(config, option := config.getoption("npu_soc")) or "npu_emu" in getattr(config, "workerinput", ()):
+        _start(config, option)
+
+
+def _current_chip() -> Profile | None:
+    if not _variable() and "npu_emu._startup" not in sys.modules:
+        return None
+    import torch  # noqa: F401  (it acts on NPU_SOC)
+
+    import npu_emu
+
+    return npu_emu.current_soc()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if config.pluginmanager.has_plugin(MATRIX):
+        return
+    marked = any(mark.name in MARKERS for item in items for mark in item.iter_markers())
+    if marked and (profile := _current_chip()):
+        from npu_emu.testing import _pytest_marks
+
+        _pytest_marks.apply(config, items, lambda item: profile, [profile])
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node: object) -> None:
+    if complaint := getattr(node, "workeroutput", {}).get("npu_emu_misuse"):
+        raise pytest.UsageError(complaint)
+
+
+@pytest.fixture(scope="session")
+def soc() -> Profile:
+    """The profile of the emulated chip that the test runs on. With no chip, the test is skipped."""
+    return _current_chip() or pytest.skip("it needs an emulated chip: pass --npu-soc, or set NPU_SOC")

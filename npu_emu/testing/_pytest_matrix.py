@@ -1,0 +1,189 @@
+"""`--npu-soc`: a copy of each test for each chip, and the chips' turns at running them.
+
+The chip is switched in hooks and not by a fixture, so that it is on before fixtures of any scope are made.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import pytest
+from _pytest.unittest import TestCaseFunction
+
+import npu_emu
+from npu_emu import _finder
+from npu_emu.config import Settings
+from npu_emu.errors import ConfigError, PluginError
+from npu_emu.report import project, runner
+from npu_emu.report.runner import Chip
+from npu_emu.testing import _pytest_marks, _pytest_summary
+from npu_emu.testing._pytest import MATRIX
+
+_PARAMETER = "_npu_soc"
+_CHIP = pytest.StashKey[str]()
+
+
+def _chips(config: pytest.Config, option: str | None) -> list[Chip]:
+    names = project.words(config.getini("npu_soc") if option is None else option)
+    if not names:
+        raise ConfigError("Name a chip, or all.")
+    spelt = []
+    for name in names:
+        if name.lower() == "all":  # modules are imported on the first chip, so that is the usual one
+            spelt += [chip.spelling for chip in runner.chips(())]
+        elif option is None and name.lower().endswith((".yaml", ".yml")):
+            name = str((config.inipath.parent if config.inipath else config.rootpath) / Path(name).expanduser())
+        spelt.append(name)
+    return runner.chips(spelt)
+
+
+@contextmanager
+def _from_now_on(chip: Chip) -> Iterator[None]:
+    """As if pytest had been started with `NPU_SOC`. torch is left for the tests to import."""
+    if "torch" in sys.modules:
+        with npu_emu.use(chip.spelling):
+            yield
+        return
+    _finder.install()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NPU_SOC", chip.spelling)
+        yield
+
+
+def start(config: pytest.Config, option: str | None) -> None:
+    if _pytest_summary.under_check():  # it chooses the chip, and makes the report
+        return
+    try:
+        chips = _chips(config, option)
+        Settings.from_environment()
+        if real := _finder.real_torch_npu():
+            raise ConfigError(f"A real torch_npu is installed at {real}, so npu-emu would stay off.")
+        stack = ExitStack()
+        config.add_cleanup(stack.close)
+        stack.enter_context(_from_now_on(chips[0]))
+    except (ConfigError, PluginError) as error:
+        raise pytest.UsageError(f"{'npu_soc' if option is None else '--npu-soc'}: {error}") from None
+    config.pluginmanager.register(Matrix(chips), MATRIX)
+
+
+class TestCaseOnChip(TestCaseFunction):
+    """A method of a `unittest.TestCase`, which pytest cannot parametrize. Its name ends with the chip's."""
+
+    __test__ = False
+
+    @property
+    def _method(self) -> str:
+        return self.name.partition("[")[0]
+
+    def _getinstance(self) -> Any:
+        return self.parent.obj(self._method)  # type: ignore[union-attr]
+
+    def _getobj(self) -> Any:
+        return getattr(self.instance, self._method)
+
+    def runtest(self) -> None:
+        name, self.name = self.name, self._method  # pytest puts wrappers, such as that of --trace, under this name
+        try:
+            super().runtest()
+        finally:
+            self.name = name
+
+
+class Matrix:
+    def __init__(self, chips: Sequence[Chip]) -> None:
+        self._chips = {chip.name: chip for chip in chips}
+        self._first = chips[0]
+        self._turn = ExitStack()
+        self._current: Chip | None = None
+        self._options: dict[str, str] | None = None
+
+    def _chip_of(self, item: pytest.Item) -> Chip:
+        """What cannot be copied, such as a doctest, runs on the first chip."""
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        return self._chips.get(item.stash.get(_CHIP, parameters.get(_PARAMETER, "")), self._first)
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        self._summary = _pytest_summary.Summary(config, list(self._chips.values()))
+        config.pluginmanager.register(self._summary, "npu_emu.summary")
+
+    def pytest_report_header(self) -> str:
+        imported = f" (test modules are imported once, on {self._first.name})" * (len(self._chips) > 1)
+        return f"npu-emu: {', '.join(self._chips)}{imported}"
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        metafunc.fixturenames.append(_PARAMETER)
+        metafunc.parametrize(_PARAMETER, list(self._chips))
+
+    def _copies(self, node: pytest.Item | pytest.Collector) -> Iterator[pytest.Item | pytest.Collector]:
+        if type(node) is not TestCaseFunction:
+            yield node
+            return
+        for name in self._chips:
+            copy = TestCaseOnChip.from_parent(node.parent, name=f"{node.name}[{name}]")
+            copy.originalname, copy.stash[_CHIP] = node.name, name
+            yield copy
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        report.result[:] = [copy for node in report.result for copy in self._copies(node)]
+        return report
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
+        profiles = [chip.profile for chip in self._chips.values()]
+        _pytest_marks.apply(config, items, lambda item: self._chip_of(item).profile, profiles)
+        names = list(self._chips)
+        items.sort(key=lambda item: names.index(self._chip_of(item).name))
+        for item in items:
+            if hasattr(getattr(item, "obj", None), "hypothesis"):  # it looks for this before it lets a method run twice
+                item.add_marker(pytest.mark.parametrize(_PARAMETER, names))
+
+    def _begin_turn(self, chip: Chip) -> None:
+        import torch  # noqa: F401  (it acts on NPU_SOC)
+
+        from npu_emu.core import session as sessions
+        from npu_emu.runtime import options
+
+        self._end_turn()
+        if self._options is None:  # what modules set as they were imported is meant for every chip
+            self._options = dict(session.settings.options) if (session := sessions.active()) else {}
+        self._turn.enter_context(npu_emu.use(chip.spelling))
+        if self._options:
+            options.set_options(self._options)
+        self._turn.enter_context(self._summary.recording(chip))
+        self._current = chip
+
+    def _end_turn(self) -> None:
+        self._current = None
+        self._turn.close()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if (chip := self._chip_of(item)) is not self._current:
+            self._begin_turn(chip)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None, None, None]:
+        try:
+            return (yield)
+        finally:
+            self._summary.look_at_memory()
+            if nextitem is not None and self._chip_of(nextitem) is not self._chip_of(item):
+                # As after the last test, since a fixture of any scope may hold what this chip made.
+                item.session._setupstate.teardown_exact(None)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        vars(report)["npu_soc"] = self._chip_of(item).name  # xdist sends it on with the report
+        return report
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self) -> None:
+        self._end_turn()

@@ -1,0 +1,172 @@
+import os
+import re
+
+import pytest
+
+import npu_emu
+from support import CHIPS
+
+NAMES = """
+    import torch, npu_emu
+
+    def test_name(soc, request):
+        assert torch.npu.get_device_name() == soc.device_name == npu_emu.current_soc().device_name
+        print("ran", request.node.name, soc.device_name)
+"""
+FINDINGS = """
+    import torch
+
+    def test_fallback():
+        torch.fmax(torch.ones(2).npu(), torch.ones(2).npu())
+"""
+
+
+def test_each_test_runs_once_on_each_chip_and_the_outer_chip_comes_back(suite):
+    before = npu_emu.current_soc(), dict(os.environ, PYTEST_CURRENT_TEST="")
+    result = suite("--npu-soc=all", files={"test_a.py": NAMES})
+    assert list(result.outcomes) == [f"test_name[{chip}]" for chip in CHIPS]
+    assert "ran test_name[ascend310b] Ascend310B1" in result.text
+    assert (npu_emu.current_soc(), dict(os.environ, PYTEST_CURRENT_TEST="")) == before
+
+
+def test_aliases_variants_and_paths(suite):
+    files = {"test_a.py": NAMES, "small.yaml": "extends: 950\ndevice_name: Small"}
+    result = suite("--npu-soc=A2, Ascend910B4,small.yaml,910b", files=files)
+    assert re.findall(r"^ran test_name\[(.*)\] (.*)", result.text, re.M) == [
+        ("ascend910b", "Ascend910B1"),
+        ("Ascend910B4", "Ascend910B4"),
+        ("small", "Small"),
+    ]
+
+
+def test_the_option_outranks_the_variable_and_that_the_ini_file(suite, tmp_path, monkeypatch):
+    files = {"test_a.py": NAMES, "pytest.ini": "[pytest]\nnpu_soc = 950, mine.yaml", "mine.yaml": "extends: 310b"}
+    assert list(suite(files=files).outcomes) == ["test_name[ascend950]", "test_name[mine]"]
+    assert list(suite("--npu-soc=950", soc="310b").outcomes) == ["test_name[ascend950]"]
+    alone = suite(soc="310b")
+    assert "ran test_name Ascend310B1" in alone.text and not alone.summary
+    (tmp_path / "below").mkdir()
+    monkeypatch.chdir(tmp_path / "below")
+    assert "test_name[mine]" in suite("..").outcomes
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--npu-soc=ascend905"], "--npu-soc: Unknown SoC 'ascend905'. Did you mean 'ascend950'?"),
+        (["--npu-soc=,"], "--npu-soc: Name a chip, or all."),
+        (["-o", "npu_soc=gone.yaml"], "gone.yaml: cannot read the profile"),
+        (["--npu-soc=950", "--npu-fail-on=racee"], "--npu-fail-on: 'racee' is no kind of finding. Did you mean 'race'"),
+    ],
+)
+def test_a_bad_option_is_a_usage_error(suite, flags, message):
+    assert message in suite(*flags, status=pytest.ExitCode.USAGE_ERROR).text
+
+
+def test_fixtures_of_every_scope_are_made_and_finished_on_each_chip(suite):
+    code = """
+        import pytest, torch, npu_emu
+
+        def held(scope):
+            @pytest.fixture(scope=scope)
+            def fixture():
+                chip = npu_emu.current_soc().name
+                print("made", scope, chip)
+                yield chip, torch.full((1,), 6e4, dtype=torch.half).npu() * 2
+                assert npu_emu.current_soc().name == chip
+                print("finished", scope, chip)
+            return fixture
+
+        whole, module, group = held("session"), held("module"), held("class")
+
+        class TestGroup:
+            @pytest.mark.parametrize("number", [1, 2])
+            def test_held(self, whole, module, group, soc, number):
+                for chip, tensor in (whole, module, group):
+                    assert chip == soc.name and tensor.isinf().item() == (soc.overflow != "saturate")
+    """
+    result = suite("--npu-soc=310b,950", files={"test_a.py": code})
+    assert list(result.outcomes) == [
+        f"TestGroup::test_held[{n}-ascend{chip}]" for chip in ("310b", 950) for n in (1, 2)
+    ]
+    assert len(steps := re.findall(r"^(?:made|finished) .*", result.text, re.M)) == len(set(steps)) == 12
+
+
+def test_unittest_cases_hypothesis_and_doctests(suite):
+    code = '''
+        import unittest, pytest, torch
+        from hypothesis import given, settings, strategies as st
+
+        def name():
+            """
+            >>> name()
+            'Ascend310B1'
+            """
+            return torch.npu.get_device_name()
+
+        class Case(unittest.TestCase):
+            @classmethod
+            def setUpClass(cls):
+                cls.chip = name()
+
+            def test_class(self):
+                self.assertEqual((self.chip, self._testMethodName), (name(), "test_class"))
+
+            def test_fails(self):
+                self.assertIn("310B", name())
+
+            @pytest.mark.only_soc("950")
+            def test_marked(self):
+                self.assertIn("950", name())
+
+            @settings(max_examples=2, suppress_health_check=[])
+            @given(st.integers())
+            def test_given(self, number):
+                self.assertEqual(self.chip, name())
+    '''
+    result = suite("--npu-soc=310b,950", "--doctest-modules", files={"test_a.py": code}, status=1)
+    passing = ["class[ascend310b]", "class[ascend950]", "fails[ascend310b]", "marked[ascend950]"]
+    passing += ["given[ascend310b]", "given[ascend950]"]
+    assert result.outcomes == {f"Case::test_{name}": "PASSED" for name in passing} | {
+        "Case::test_fails[ascend950]": "FAILED",
+        "test_a.name": "PASSED",
+    }
+    assert re.search(r"ascend950 +FAIL .*had 1 failing test", result.summary)
+    assert len(suite("--npu-soc=310b,950", "test_a.py::Case::test_class").outcomes) == 2
+    assert len(suite("--npu-soc=310b,950", "test_a.py::Case::test_class[ascend950]").outcomes) == 1
+
+
+def test_what_a_module_sets_holds_on_every_chip_that_takes_it(suite):
+    code = """
+        import pytest, torch
+        torch.npu.set_compile_mode(jit_compile=True)
+
+        def test_mode(soc):
+            assert torch.npu.is_jit_compile_false() != soc.legacy_kernels
+
+        @pytest.mark.skipif("torch.npu.device_count() < 2")
+        def test_second_device():
+            torch.ones(1, device="npu:1")
+    """
+    result = suite("--npu-soc=910b,310b,950", files={"test_a.py": code})
+    assert len(result.outcomes) == 5 and "test_second_device[ascend310b]" not in result.outcomes
+
+
+def test_the_summary_and_failing_on_findings(suite):
+    result = suite("--npu-soc=910b,950", files={"test_a.py": FINDINGS})
+    assert re.search(r"fallback +test_a.py:4 +aten::fmax.out\n.*\n.*\n +chips +all 2 chips", result.summary)
+    assert re.search(r"ascend950 +PASS +[0-9.]+ KiB of", result.summary)
+    assert "Fails on 1 of 1 chip." in suite("--npu-soc=950", "--npu-fail-on=fallback", status=1).summary
+    ignoring = {"pyproject.toml": '[[tool.npu-emu.ignore]]\nop = "fmax"'}
+    assert "under an ignore rule" in suite("--npu-soc=950", "--npu-fail-on=fallback", files=ignoring).summary
+
+
+def test_findings_on_a_chip_of_the_tests_own_choice_are_left_out(suite):
+    code = """
+        import torch, npu_emu
+
+        def test_own():
+            with npu_emu.use("310b"):
+                torch.fmax(torch.ones(2).npu(), torch.ones(2).npu())
+    """
+    assert "no findings" in suite("--npu-soc=950", files={"test_a.py": code}).summary
