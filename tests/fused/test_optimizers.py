@@ -41,7 +41,7 @@ def test_first_step_of_adam(nesterov):
 
 def test_fake():
     x = torch.rand(3, 4)
-    check_fakes(torch.ops.npu.npu_apply_adam_w.out, *SCALARS, x, None, False, False, var=x, m=x, v=x)
+    check_fakes(torch.ops.npu.npu_apply_adam_w.out, *SCALARS, x, None, False, False, out=[x, x, x])
 
 
 def test_refusals():

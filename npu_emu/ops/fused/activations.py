@@ -26,7 +26,7 @@ def _halves(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return widened(x.narrow(dim, 0, half)), widened(x.narrow(dim, half, half))
 
 
-@fused("npu_fast_gelu", "fast_gelu", gradients=["self"])
+@fused("npu_fast_gelu", "fast_gelu", gradients=["input"])
 def fast_gelu(x: Tensor) -> Tensor:
     values = widened(x)
     return rounded(values * torch.sigmoid(_FAST_GELU_SLOPE * values), x)
@@ -37,7 +37,7 @@ def fast_gelu_backward(grad: Tensor, x: Tensor) -> Tensor:
     return rounded(_swish_backward(widened(grad), _FAST_GELU_SLOPE * widened(x)), x)
 
 
-@fused("npu_gelu", gradients=["self"])
+@fused("npu_gelu", gradients=["input"])
 def gelu(x: Tensor, *, approximate: str) -> Tensor:
     return rounded(F.gelu(widened(x), approximate=approximate), x)
 
@@ -48,7 +48,7 @@ def gelu_backward(grad: Tensor, x: Tensor, *, approximate: str) -> Tensor:
     return result.to(torch.result_type(grad, x)).contiguous()
 
 
-@fused("npu_silu", gradients=["self"])
+@fused("npu_silu", gradients=["input"])
 def silu(x: Tensor) -> Tensor:
     return rounded(F.silu(widened(x)), x)
 
@@ -58,12 +58,12 @@ def silu_(x: Tensor) -> Tensor:
     return x.copy_(silu(x))
 
 
-@fused("npu_mish", gradients=["self"])
+@fused("npu_mish", gradients=["input"])
 def mish(x: Tensor) -> Tensor:
     return rounded(F.mish(widened(x)), x)
 
 
-@fused("npu_swiglu", gradients=["self"])
+@fused("npu_swiglu", gradients=["input"])
 def swiglu(x: Tensor, dim: int) -> Tensor:
     gate, linear = _halves(x, dim)
     return rounded(F.silu(gate) * linear, x)
@@ -90,7 +90,7 @@ def clipped_swiglu(
     return rounded(y, x)
 
 
-@fused("npu_geglu", gradients=["self"])
+@fused("npu_geglu", gradients=["input"])
 def geglu(x: Tensor, dim: int, approximate: int, activate_left: bool) -> tuple[Tensor, Tensor]:
     gate, linear = _halves(x, dim)[:: 1 if activate_left else -1]
     activated = F.gelu(gate, approximate=_APPROXIMATIONS[approximate])

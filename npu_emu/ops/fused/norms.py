@@ -21,7 +21,7 @@ def root_mean_square_norm(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Ten
     return x * rstd * widened(gamma), rstd.contiguous()
 
 
-@fused("npu_rms_norm", gradients=["self", "gamma"])
+@fused("npu_rms_norm", gradients=["input", "gamma"])
 def rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     y, rstd = root_mean_square_norm(x, gamma, epsilon)
     return rounded(y, x), rstd

@@ -7,18 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_emu.core import operators
 from npu_emu.errors import ErrorCode
 from npu_emu.findings import failed_check
-from npu_emu.native import library
 from npu_emu.ops.fused.precision import widened
 from npu_emu.ops.fused.registry import fused
 
 State = tuple[Tensor, Tensor, Tensor]
 
 
-def _unchanged(*_: Any, var: Tensor, m: Tensor, v: Tensor) -> State:
-    return var, m, v
+def _unchanged(*_: Any, out: State) -> State:
+    return out[0], out[1], out[2]
 
 
 def _as_sent(scalars: tuple[float, ...], like: Tensor) -> tuple[Tensor, ...]:
@@ -31,8 +29,9 @@ def _moments(m: Tensor, v: Tensor, grad: Tensor, beta1: Tensor, beta2: Tensor) -
 
 
 @fused("npu_apply_adam_w.out", fake=_unchanged)
-def apply_adam_w(*arguments: Any, var: Tensor, m: Tensor, v: Tensor) -> State:
+def apply_adam_w(*arguments: Any, out: State) -> State:
     """The powers of the betas are those of the previous step."""
+    var, m, v = out
     power1, power2, lr, decay, beta1, beta2, epsilon = _as_sent(arguments[:7], var)
     grad, peak, amsgrad, maximize = arguments[7:]
     mean, square = _moments(m, v, -widened(grad) if maximize else widened(grad), beta1, beta2)
@@ -42,8 +41,9 @@ def apply_adam_w(*arguments: Any, var: Tensor, m: Tensor, v: Tensor) -> State:
 
 
 @fused("npu_apply_adam.out", fake=_unchanged)
-def apply_adam(*arguments: Any, var: Tensor, m: Tensor, v: Tensor) -> State:
+def apply_adam(*arguments: Any, out: State) -> State:
     """The powers of the betas are those of this step. `use_locking` changes no value."""
+    var, m, v = out
     power1, power2, lr, beta1, beta2, epsilon = _as_sent(arguments[:6], var)
     grad, _, nesterov = arguments[6:]
     mean, square = _moments(m, v, widened(grad), beta1, beta2)
@@ -52,30 +52,13 @@ def apply_adam(*arguments: Any, var: Tensor, m: Tensor, v: Tensor) -> State:
     return var.copy_(widened(var) - step), m.copy_(mean), v.copy_(square)
 
 
-def _refuse(name: str, message: str) -> Exception:
-    return failed_check(f"npu::{name}", message, "OPS", ErrorCode.PARAM, "Ascend/op-plugin: op_plugin/ops/opapi")
-
-
-def _add_other_forms(name: str) -> None:
-    """Callers pass the state as one tuple, `out=(var, m, v)`, and may not leave it out."""
-
+def _without_state(name: str) -> None:
     @fused(name)
-    def without_state(*_: Any) -> State:
+    def refused(*_: Any) -> State:
         """Refused on every chip: only the form with `out=(var, m, v)` exists."""
-        raise _refuse(name, f"{name} is not implemented for Tensor")
-
-    def with_tuple(*arguments: Any, out: list[Tensor]) -> Any:
-        if len(out) != 3:
-            raise _refuse(name, f"expected tuple of 3 elements but got {len(out)}")
-        return separate(*arguments, var=out[0], m=out[1], v=out[2])
-
-    separate = operators.overload(f"npu::{name}.out")
-    leading = str(separate._schema).partition("(")[2].partition(", *")[0]
-    namespace = library.permanent_library("npu", "FRAGMENT")
-    namespace.define(f"{name}.out_tuple({leading}, *, Tensor[] out) -> (Tensor, Tensor, Tensor)")
-    namespace.impl(f"{name}.out_tuple", operators.IMPLICIT, with_tuple)
-    torch._ops._refresh_packet(separate.overloadpacket)
+        source = "Ascend/op-plugin: op_plugin/ops/opapi"
+        raise failed_check(f"npu::{name}", f"{name} is not implemented for Tensor", "OPS", ErrorCode.PARAM, source)
 
 
-_add_other_forms("npu_apply_adam_w")
-_add_other_forms("npu_apply_adam")
+_without_state("npu_apply_adam_w")
+_without_state("npu_apply_adam")

@@ -19,7 +19,7 @@ _PARAMETER_NULL, _PARAMETER_INVALID, _TILING_FAILED = 161001, 161002, 561002
 
 @dataclass
 class Contract:
-    """One call under examination. `c["self"]` is the argument of that name, with its tensors on the npu."""
+    """One call under examination. `c["input"]` is the argument of that name, with its tensors on the npu."""
 
     call: Call
     profile: Profile
@@ -28,7 +28,7 @@ class Contract:
     """The aclnn kernel that errors name. Constraints may change it."""
 
     def __getitem__(self, name: str) -> Any:
-        return self.call[name]
+        return self.call["input" if name == "self" else name]
 
     def fact(self, name: str, default: str = "") -> str:
         """The value of one of this operator's facts on this chip."""

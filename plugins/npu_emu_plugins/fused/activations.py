@@ -20,8 +20,8 @@ def _splits_in_two(c: Contract, name: str, dim: int, *, tiling: bool = True) -> 
 
 
 def _half_sized(c: Contract, *names: str) -> None:
-    same_dtype(c, "self", *names)
-    halved = list(c["self"].shape)
+    same_dtype(c, "input", *names)
+    halved = list(c["input"].shape)
     halved[c["dim"]] //= 2
     for name in names:
         shape(c, name, halved)
@@ -40,14 +40,14 @@ def _numbered_approximation(c: Contract) -> None:
 @constraints("npu_mish", kernel="Mish", source="Ascend/op-plugin: op_plugin/ops/aclops/MishKernelNpu.cpp")
 def elementwise(c: Contract) -> None:
     """a floating tensor of at most 8 dimensions"""
-    rank(c, "self", 0, 8)
+    rank(c, "input", 0, 8)
 
 
 @constraints("npu_fast_gelu_backward", kernel="aclnnFastGeluBackward", source=f"{_NN}/fast_gelu_grad")
 def fast_gelu_backward(c: Contract) -> None:
     """the gradient is like the input"""
-    same_dtype(c, "self", "grad")
-    shape(c, "grad", c["self"].shape)
+    same_dtype(c, "input", "grad")
+    shape(c, "grad", c["input"].shape)
 
 
 @constraints("npu_gelu", kernel="aclnnGeluV2", source=f"{_NN}/gelu_v2")
@@ -61,15 +61,15 @@ def gelu(c: Contract) -> None:
 @constraints("npu_swiglu", kernel="aclnnSwiGlu", source=f"{_NN}/swi_glu")
 def swiglu(c: Contract) -> None:
     """the axis to split has an even length"""
-    dim = c["dim"] + c["self"].dim() * (c["dim"] < 0)
-    c.check(0 <= dim < c["self"].dim(), f"dim out of range{dim}")
-    _splits_in_two(c, "self", dim)
+    dim = c["dim"] + c["input"].dim() * (c["dim"] < 0)
+    c.check(0 <= dim < c["input"].dim(), f"dim out of range{dim}")
+    _splits_in_two(c, "input", dim)
 
 
 @constraints("npu_swiglu_backward", kernel="aclnnSwiGluGrad", source=f"{_NN}/swi_glu_grad")
 def swiglu_backward(c: Contract) -> None:
     """the gradient is like half the input"""
-    _splits_in_two(c, "self", c["dim"])
+    _splits_in_two(c, "input", c["dim"])
     _half_sized(c, "grad_output")
 
 
@@ -84,17 +84,17 @@ def clipped_swiglu(c: Contract) -> None:
 @constraints("npu_geglu", kernel="aclnnGeGluV3", source=f"{_NN}/ge_glu_v2")
 def geglu(c: Contract) -> None:
     """the axis to split has an even length, and approximate is 0 or 1"""
-    dim, axes = c["dim"], max(c["self"].dim(), 1)
+    dim, axes = c["dim"], max(c["input"].dim(), 1)
     message = f" Expected npu_swiglu dim value {dim} to be in range [{-axes}, {axes - 1}] but check failed."
     c.check(-axes <= dim < axes, message, ErrorCode.VALUE)
-    _splits_in_two(c, "self", dim, tiling=False)
+    _splits_in_two(c, "input", dim, tiling=False)
     _numbered_approximation(c)
 
 
 @constraints("npu_geglu_grad", kernel="aclnnGeGluV3Backward", source=f"{_NN}/ge_glu_grad_v2")
 def geglu_grad(c: Contract) -> None:
     """the gradient and gelu are like half the input"""
-    _splits_in_two(c, "self", c["dim"], tiling=False)
+    _splits_in_two(c, "input", c["dim"], tiling=False)
     _half_sized(c, "grad_output", "gelu")
     _numbered_approximation(c)
 

@@ -89,9 +89,9 @@ def gather_pa_kv_cache(c: Contract) -> None:
 )
 def scatter_nd_update(c: Contract) -> None:
     """indices has 2 or more dimensions, and updates has the input's dtype and one slice for each index"""
-    x, indices = c["self"], c["indices"]
-    same_dtype(c, "self", "updates")
-    rank(c, "self", 1, 8)
+    x, indices = c["input"], c["indices"]
+    same_dtype(c, "input", "updates")
+    rank(c, "input", 1, 8)
     rank(c, "indices", 2, 8)
     depth, most = indices.shape[-1], min(x.dim(), 7)
     c.require(1 <= depth <= most, f"The last axis of indices must be 1 to {most} long, but is {depth}.")
@@ -103,10 +103,10 @@ def scatter_nd_update(c: Contract) -> None:
 )
 def scatter_update(c: Contract) -> None:
     """updates is like the data but shorter on the batch and the axis, which is not 0; one index for each of its rows"""
-    x, indices, updates, axis = c["self"], c["indices"], c["updates"], c["axis"]
-    same_dtype(c, "self", "updates")
+    x, indices, updates, axis = c["input"], c["indices"], c["updates"], c["axis"]
+    same_dtype(c, "input", "updates")
     c.require(x.numel() and indices.numel() and updates.numel(), "data, indices and updates must not be empty.")
-    rank(c, "self", 2, 8)
+    rank(c, "input", 2, 8)
     rank(c, "updates", x.dim(), x.dim())
     rank(c, "indices", 0, 2)
     detail = f"axis must be in ({-x.dim()}, {x.dim()}) and not 0, but is {axis}."

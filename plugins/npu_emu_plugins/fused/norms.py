@@ -30,17 +30,17 @@ def _root_mean_square(c: Contract, name: str) -> None:
 )
 def rms_norm(c: Contract) -> None:
     """gamma is required, has the input's last axes, and is in its dtype or float32"""
-    _root_mean_square(c, "self")
+    _root_mean_square(c, "input")
     if c["gamma"].dtype != torch.float32:
-        same_dtype(c, "self", "gamma")
+        same_dtype(c, "input", "gamma")
 
 
 @constraints("npu_rms_norm_backward", kernel="aclnnRmsNormGrad", source="hicann/ops-nn: norm/rms_norm_grad")
 def rms_norm_backward(c: Contract) -> None:
     """dy is like the input, and gamma has its last axes"""
-    _gamma_covers_last_axes(c, "self")
-    same_dtype(c, "self", "dy")
-    shape(c, "dy", c["self"].shape, tiling=True)
+    _gamma_covers_last_axes(c, "input")
+    same_dtype(c, "input", "dy")
+    shape(c, "dy", c["input"].shape, tiling=True)
 
 
 @constraints(
@@ -51,8 +51,8 @@ def rms_norm_backward(c: Contract) -> None:
 )
 def gemma_rms_norm(c: Contract) -> None:
     """gamma has the input's last axes and its dtype"""
-    _root_mean_square(c, "self")
-    same_dtype(c, "self", "gamma")
+    _root_mean_square(c, "input")
+    same_dtype(c, "input", "gamma")
 
 
 @constraints("npu_add_rms_norm", kernel="aclnnAddRmsNorm", source="hicann/ops-nn: norm/add_rms_norm")

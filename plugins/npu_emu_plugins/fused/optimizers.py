@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ._agreement import same_dtype, shape
 from ._contract import Contract, constraints
 
 
 def _like_the_weights(c: Contract, *names: str) -> None:
+    c.check(len(c["out"]) == 3, f"expected tuple of 3 elements but got {len(c['out'])}")
+    c.call = replace(c.call, arguments={**c.call.arguments, **dict(zip(("var", "m", "v"), c["out"], strict=True))})
     if c.profile.legacy_kernels:
         c.kernel = c.kernel.removeprefix("aclnn")
     same_dtype(c, "var", *names)

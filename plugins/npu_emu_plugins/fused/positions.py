@@ -34,7 +34,7 @@ def _rotary_mode(c: Contract) -> None:
 
 def _table_layout(c: Contract) -> None:
     """Some chips have a kernel for only some of the ways in which the tables could broadcast."""
-    x, cos = c["self"].shape, c["r1"].shape
+    x, cos = c["input"].shape, c["r1"].shape
     if c["rotary_mode"] == "interleave":
         detail = "The shape of the input x, cos and sin is not supported."
         c.require(sum(size > 1 for size in cos[:-1]) <= 1, detail, tiling=True)
@@ -45,12 +45,12 @@ def _table_layout(c: Contract) -> None:
 
 
 def _rotation(c: Contract) -> None:
-    x, cos, sin = c["self"], c["r1"], c["r2"]
+    x, cos, sin = c["input"], c["r1"], c["r2"]
     _rotary_mode(c)
     c.listed_dtypes()
     if not x.numel():
         return
-    rank(c, "self", 3, 4, tiling=True)
+    rank(c, "input", 3, 4, tiling=True)
     rank(c, "r1", x.dim(), x.dim(), tiling=True)
     c.require(cos.shape == sin.shape, "cos shape and sin shape should be equal.", tiling=True)
     detail = f"input last dim (head_dim) should be equal, but get x [{x.shape[-1]}] and cos [{cos.shape[-1]}]."
@@ -66,8 +66,8 @@ def rotary_mul(c: Contract) -> None:
     """3 or 4 dimensions, an even and limited head size, and tables of one shape that broadcast to the input"""
     _rotation(c)
     if c["rotate"] is not None:
-        shape(c, "rotate", 2 * c["self"].shape[-1:], tiling=True)
-        c.doubt(not c["self"].requires_grad, "backward is documented as unsupported with a rotate matrix.")
+        shape(c, "rotate", 2 * c["input"].shape[-1:], tiling=True)
+        c.doubt(not c["input"].requires_grad, "backward is documented as unsupported with a rotate matrix.")
 
 
 @constraints(
@@ -78,7 +78,7 @@ def rotary_mul(c: Contract) -> None:
 def rotary_mul_backward(c: Contract) -> None:
     """as the forward operator, with a gradient shaped like the input"""
     _rotation(c)
-    shape(c, "grad", c["self"].shape, tiling=True)
+    shape(c, "grad", c["input"].shape, tiling=True)
 
 
 @constraints("npu_interleave_rope", kernel="aclnnInterleaveRope", source=f"{_CANN}/interleave_rope")

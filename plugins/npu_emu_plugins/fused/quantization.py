@@ -119,7 +119,7 @@ def _dynamic_mx_quant(c: Contract) -> None:
 
 
 def _dividing(c: Contract, target: str) -> None:
-    x, scales, zeros, axis = c["self"], c["scales"], c["zero_points"], c["axis"]
+    x, scales, zeros, axis = c["input"], c["scales"], c["zero_points"], c["axis"]
     c.check(
         target in ("INT8", "UINT8", "INT32", "HIFLOAT8", "FLOAT8_E4M3FN", "FLOAT8_E5M2"),
         "Param (dtype) must be Int8, UInt8, Int32, HiFloat8, Float8_e4m3fn, Float8_e5m2",
@@ -137,7 +137,7 @@ def _dividing(c: Contract, target: str) -> None:
 
 
 def _multiplying(c: Contract, target: str) -> None:
-    x, scales, zeros, axis = c["self"], c["scales"], c["zero_points"], min(c["axis"], -1)
+    x, scales, zeros, axis = c["input"], c["scales"], c["zero_points"], min(c["axis"], -1)
     c.kernel = "aclnnAscendQuantV3"
     c.emulated(c["dtype"] != _NPU_INT4, "dtype=torch_npu.int4 (use torch.quint4x2)")
     c.require(x.dim() >= -axis and axis >= -2, "axis must be one of the last two dimensions of x.")

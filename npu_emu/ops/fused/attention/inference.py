@@ -68,8 +68,6 @@ class Inference:
     softmax_lse_flag: bool = False
     score_dtype: torch.dtype | None = None
     out: Sequence[Tensor] = ()
-    attention_out: Tensor | None = None
-    softmax_lse: Tensor | None = None
 
     def __post_init__(self) -> None:
         self.layout, _, output_layout = self.input_layout.partition("_")

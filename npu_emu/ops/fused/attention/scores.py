@@ -36,7 +36,7 @@ def _score(call: Inference) -> tuple[Tensor, Tensor]:
 
 
 def _targets(call: Inference) -> tuple[Any, ...]:
-    return tuple(call.out) or (call.attention_out, call.softmax_lse)
+    return tuple(call.out)
 
 
 def _score_into(call: Inference) -> tuple[Tensor, ...]:
