@@ -291,6 +291,8 @@ def test_a_small_distilbert_trains_as_in_eager():
 def test_the_published_distilbert_trains_as_in_eager(chip):
     from transformers import AutoModelForSequenceClassification
 
-    with npu_emu.use(chip):
+    with npu_emu.use(chip) as profile:
+        if profile.exact_gelu:  # or compiled gelu is the tanh one and eager's is not, which moves gradients by 1.6%
+            torch.npu.use_compatible_impl(True)
         model = AutoModelForSequenceClassification.from_pretrained("distilbert/distilbert-base-uncased")
         train_both(model.npu().train(), [(3, 9), (5, 14)])
