@@ -214,12 +214,13 @@ def _extra_attribute(backend: Backend, name: str) -> Any:
 
 def _leave(process: int) -> None:
     """Flush the sends and stop the threads of groups that were never destroyed. A failed program waits for nobody."""
-    failed = hasattr(sys, "last_value") or sys.exc_info()[0] is not None
+    error = sys.exc_info()[1]
+    failed = hasattr(sys, "last_value") or (error.code if isinstance(error, SystemExit) else error)
     for owner in list(group.groups.values()) if os.getpid() == process else ():
         try:
             owner.abort() if failed else owner.close()
-        except dist.DistBackendError as error:
-            print(error, file=sys.stderr)
+        except dist.DistBackendError as failure:
+            print(failure, file=sys.stderr)
 
 
 @cache

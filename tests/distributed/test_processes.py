@@ -19,7 +19,7 @@ ENDINGS = """
     def without_destroy(rank, tensor):
         dist.irecv(torch.empty_like(tensor), 1 - rank, group=dist.new_group())
         dist.send(tensor, 1) if rank == 0 else dist.recv(tensor, 0)
-        assert tensor.sum() == len(tensor)
+        sys.exit(int(tensor.sum() != len(tensor)))
 
     def killed(rank, tensor):
         os.kill(os.getpid(), signal.SIGKILL) if rank == 1 else dist.all_reduce(tensor)
