@@ -156,13 +156,15 @@ def test_quantised_routing_can_be_undone(mode, block, error):
     assert (restored - x[[1, 2, 0]]).abs().max() <= error * x.abs().max()
 
 
-def test_int4_routing_packs_two_values_into_a_byte():
+def test_four_bit_routing_packs_two_values_into_a_byte():
     with npu_emu.use("950"):
         x, chosen = torch.tensor([[14.0, -2, 0, -14]]).npu(), torch.zeros(1, 1, dtype=torch.int32).npu()
         rows, _, _, scales = torch_npu.npu_moe_init_routing_v2(x, chosen, expert_num=1, quant_mode=13)
         assert (rows.tolist(), scales.tolist()) == ([[0xF7, 0x90]], [2])
-        with pytest.raises(npu_emu.NotEmulatedError, match="quant_mode=6"):
-            torch_npu.npu_moe_init_routing_v2(x, chosen, expert_num=1, quant_mode=6)
+        rows, _, _, scales = torch_npu.npu_moe_init_routing_v2(x.half(), chosen, expert_num=1, quant_mode=9)
+        assert (rows.tolist(), scales.tolist()) == ([[0xA7, 0xF0]], [[[128, 0]]])  # 6, -1, 0 and -6, times 2
+        with pytest.raises(npu_emu.NotEmulatedError, match="`scale` with `quant_mode=6`"):
+            torch_npu.npu_moe_init_routing_v2(x, chosen, scale=x[0], expert_num=1, quant_mode=6)
 
 
 def test_fake_kernels():

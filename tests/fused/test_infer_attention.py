@@ -215,10 +215,8 @@ def test_out_overloads_in_a_graph(suffix, heads):
     workspace = getattr(torch_npu, f"_{name}_get_max_workspace")(q, k, v, **keywords)
     output, _ = getattr(torch_npu, f"_{name}_infer_output")(q, v, **keywords)
     op, lse, graph = getattr(torch_npu, name).out, q.new_empty(1), torch.npu.NPUGraph()
-    names = [argument.name for argument in op._schema.arguments]
-    targets = {"out": [output, lse]} if "out" in names else {"attention_out": output, "softmax_lse": lse}
     with torch.npu.graph(graph):
-        op(q, k, v, workspace=workspace, **keywords, **targets)
+        op(q, k, v, workspace=workspace, out=[output, lse], **keywords)
     q.normal_()
     graph.replay()
     close(output, textbook(q.cpu(), k.cpu(), v.cpu(), 1)[0])

@@ -43,7 +43,7 @@ def _target(dst_type: int | None, dst_type_max: float) -> tuple[str, float, floa
     return (name, -dst_type_max, dst_type_max) if name == "hifloat8" and dst_type_max else (name, *narrow.limits(name))
 
 
-def _divided(x: Tensor, scale: Tensor) -> Tensor:
+def divided(x: Tensor, scale: Tensor) -> Tensor:
     return x / scale.masked_fill(scale == 0, torch.inf)
 
 
@@ -60,7 +60,7 @@ def dynamic_quant(
     name, _, high = _target(dst_type, dst_type_max)
     wide = _smoothed(x, smooth_scales, group_index, quant_mode)
     scale = _extreme(wide.abs(), quant_mode) * (1 / high)
-    return narrow.encode(_divided(wide, scale), name), _listed(scale, quant_mode)
+    return narrow.encode(divided(wide, scale), name), _listed(scale, quant_mode)
 
 
 @fused("npu_dynamic_quant_asymmetric")
@@ -81,7 +81,7 @@ def dynamic_quant_asymmetric(
     return narrow.encode(wide / scale + offset, name), _listed(scale, quant_mode), _listed(offset, quant_mode)
 
 
-def _block_maxima(sizes: Tensor, block: int) -> Tensor:
+def block_maxima(sizes: Tensor, block: int) -> Tensor:
     """Along the last dimension. The last block may be short."""
     count = -(-sizes.shape[-1] // block)
     return pad(sizes, (0, count * block - sizes.shape[-1])).unflatten(-1, (count, block)).amax(-1)
@@ -99,11 +99,11 @@ def dynamic_block_quant(
     dst_type_max: float,
 ) -> tuple[Tensor, Tensor]:
     name, _, high = _target(dst_type, dst_type_max)
-    scale = _block_maxima(_block_maxima(x.float().abs(), col_block_size).mT, row_block_size).mT.contiguous() / high
+    scale = block_maxima(block_maxima(x.float().abs(), col_block_size).mT, row_block_size).mT.contiguous() / high
     if min_scale:
         scale = scale.clamp(max=1 / min_scale)  # as CANN defines it, despite the name
     each = scale.repeat_interleave(row_block_size, -2).repeat_interleave(col_block_size, -1)
-    return narrow.encode(_divided(x.float(), each[..., : x.shape[-2], : x.shape[-1]]), name, round_mode), scale
+    return narrow.encode(divided(x.float(), each[..., : x.shape[-2], : x.shape[-1]]), name, round_mode), scale
 
 
 def _shared_exponents(maxima: Tensor, high: float, *, fitting: bool) -> Tensor:
@@ -131,7 +131,7 @@ def dynamic_mx_quant(
     name, axis = narrow.name_of(dst_type), axis % x.dim()
     high = dst_type_max if scale_alg == 2 and dst_type_max else narrow.limits(name)[1]
     wide = x.float().movedim(axis, -1)
-    maxima = _block_maxima(wide.abs(), block_size).clamp(min=max_low_bound)
+    maxima = block_maxima(wide.abs(), block_size).clamp(min=max_low_bound)
     codes = _shared_exponents(maxima, high, fitting=bool(scale_alg))
     factors = torch.exp2(_E8M0_BIAS - codes.float()).masked_fill(codes == _E8M0_NAN, torch.nan)
     scaled = wide * factors.repeat_interleave(block_size, -1)[..., : wide.shape[-1]]
@@ -156,7 +156,7 @@ def kronecker_quant(
     if dst_dtype is not None and narrow.name_of(dst_dtype) == narrow.E2M1:
         return typed_mx_quant(flat, dst_dtype)
     scale = flat.abs().amax(1, keepdim=True) * ((clip_ratio or 1.0) / narrow.limits("int4")[1])
-    return narrow.encode(_divided(flat, scale).view(x.shape), "int4"), scale.squeeze(1)
+    return narrow.encode(divided(flat, scale).view(x.shape), "int4"), scale.squeeze(1)
 
 
 def _along(factors: Tensor, axis: int, rank: int) -> Tensor:

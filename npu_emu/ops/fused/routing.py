@@ -106,7 +106,7 @@ def init_routing_v2(
     row_idx_type: int,
     x_dtype: int | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Quantising to hifloat8 or float4 is not emulated. Rows that the chip leaves unwritten are zero."""
+    """Rows that the chip leaves unwritten are zero."""
     first, end = active_expert_range or (0, expert_num)
     active, chosen = end - first, expert_idx.flatten().long() - first
     experts, order = chosen.masked_fill(chosen < 0, 2**31).sort(stable=True)  # those before the range go last

@@ -7,6 +7,7 @@ import torch
 from npu_emu.api import ErrorCode
 from npu_emu_plugins._dtypes import scalar_type
 
+from ._agreement import shape
 from ._contract import Contract, constraints
 
 _FLOATS = (torch.float16, torch.float32, torch.bfloat16)
@@ -16,12 +17,6 @@ _INT4 = 285
 
 def _source(kernel: str, folder: str) -> str:
     return f"Ascend/op-plugin: op_plugin/ops/opapi/{kernel}*; hicann/ops-transformer: moe/{folder}"
-
-
-def _shape(c: Contract, name: str, *expected: int) -> None:
-    if (tensor := c[name]) is not None:
-        detail = f"The shape of {name} should be {list(expected)}, but is {list(tensor.shape)}."
-        c.require(tuple(tensor.shape) == expected, detail, tiling=True)
 
 
 def _one_of(c: Contract, name: str, *allowed: int) -> None:
@@ -48,7 +43,7 @@ def token_permute(c: Contract) -> None:
     )
     c.require(not c["padded_mode"], "paddedMode only supports false.")
     c.emulated(not c["padded_mode"], "`padded_mode`")
-    _shape(c, "indices", tokens.shape[0], *indices.shape[1:])
+    shape(c, "indices", [tokens.shape[0], *indices.shape[1:]], tiling=True)
     _few_experts_each(c, indices.shape[1] if indices.dim() == 2 else 1)
 
 
@@ -66,7 +61,7 @@ def token_unpermute(c: Contract) -> None:
     if (probs := c["probs"]) is not None:
         text = "The topk should be greater than zero in npu_moe_token_unpermute_out_size, but got 0"
         c.check(probs.shape[1] > 0, text)
-        _shape(c, "sorted_indices", probs.numel())
+        shape(c, "sorted_indices", [probs.numel()], tiling=True)
         _few_experts_each(c, probs.shape[1])
 
 
@@ -88,14 +83,14 @@ def finalize_routing(c: Contract) -> None:
     k = scales.shape[1] if scales is not None else max(c["k"] or 1, 1)
     c.require((c["k"] or 1) <= 1 or c["k"] == k, f"k is {c['k']}, but scales has {k} columns.", tiling=True)
     tokens = scales.shape[0] if scales is not None else places.shape[0] // k
-    _shape(c, "expanded_src_to_dst_row", tokens * k)
+    shape(c, "expanded_src_to_dst_row", [tokens * k], tiling=True)
     c.require(c["skip1"] is not None or c["skip2"] is None, "x2 cannot be given without x1.", tiling=True)
     for name in ("skip1", "skip2"):
-        _shape(c, name, tokens, rows.shape[-1])
+        shape(c, name, [tokens, rows.shape[-1]], tiling=True)
     if (bias := c["bias"]) is not None:
-        _shape(c, "bias", len(bias), rows.shape[-1])
+        shape(c, "bias", [len(bias), rows.shape[-1]], tiling=True)
         c.require(c["export_for_source_row"] is not None, "bias cannot be given without expertIdx.", tiling=True)
-        _shape(c, "export_for_source_row", tokens, k)
+        shape(c, "export_for_source_row", [tokens, k], tiling=True)
     for name, parameter in (("skip1", "x1"), ("skip2", "x2"), ("bias", "bias")):
         c.dtype(c[name], parameter, [rows.dtype])
 
@@ -164,11 +159,11 @@ def gating_top_k_softmax(c: Contract) -> None:
     """Two or three dimensions, and `k` of at most 1024."""
     x, finished, k = c["x"], c["finished"], c["k"]
     second = "renorm" in c.call.arguments  # the second version words the same checks differently
-    shape = "'s shape" * second
+    its = "'s shape" * second
     c.kernel += "V2" * second
-    c.check(x.dim() in (2, 3), f"The x{shape} should be 2D or 3D")
+    c.check(x.dim() in (2, 3), f"The x{its} should be 2D or 3D")
     _check_float(c, ErrorCode.PARAM, ", ")
-    c.check(0 <= k <= x.shape[-1], f"The k{shape} should be in [0, {x.shape[-1]}]")
+    c.check(0 <= k <= x.shape[-1], f"The k{its} should be in [0, {x.shape[-1]}]")
     if finished is not None:
         text = f"bool tensor expected but got a tensor with dtype: {scalar_type(finished.dtype)}"
         c.check(finished.dtype == torch.bool, text)
@@ -201,15 +196,16 @@ def _check_int4(c: Contract) -> None:
 def _check_quantization(c: Contract, active: int) -> None:
     mode, scale, (tokens, width) = c["quant_mode"], c["scale"], c["x"].shape
     _one_of(c, "quant_mode", *map(int, c.fact("quant_modes", "-1,0,1").split(",")))
-    c.emulated(mode not in (6, 7, 8, 9), f"`quant_mode={mode}`")
+    c.emulated(scale is None or mode in (-1, 0, 1, 7, 13), f"`scale` with `quant_mode={mode}`")
+    c.emulated(c["offset"] is None or mode in (-1, 0, 1), f"`offset` with `quant_mode={mode}`")
     if mode == 0:
         c.require(scale is not None and c["offset"] is not None, "Static quant needs scale and offset.", tiling=True)
-        _shape(c, "scale", 1)
-        _shape(c, "offset", 1)
+        shape(c, "scale", [1], tiling=True)
+        shape(c, "offset", [1], tiling=True)
     elif mode == 1 and scale is not None:
-        _shape(c, "scale", 1 if len(scale) == 1 else active, width)
+        shape(c, "scale", [1 if len(scale) == 1 else active, width], tiling=True)
     elif mode == -1 and scale is not None:
-        _shape(c, "scale", tokens, *(scale.shape[1:] if scale.itemsize == 1 else ()))
+        shape(c, "scale", [tokens, *(scale.shape[1:] if scale.itemsize == 1 else ())], tiling=True)
 
 
 @constraints(
@@ -232,7 +228,7 @@ def init_routing_v2(c: Contract) -> None:
     c.check(active >= 0, f"Trying to create tensor with negative dimension {active}: [{active}]", None)
     if not len(x):
         return
-    _shape(c, "expert_idx", len(x), c["expert_idx"].shape[1])
+    shape(c, "expert_idx", [len(x), c["expert_idx"].shape[1]], tiling=True)
     _one_of(c, "drop_pad_mode", 0, 1)
     _one_of(c, "row_idx_type", 0, 1)
     _one_of(c, "expert_tokens_num_type", 0, 1, 2)
