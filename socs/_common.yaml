@@ -169,6 +169,10 @@ dvm_int64:
   value: true
   source: "Ascend/pytorch: torch_npu/_inductor/dvm/op_emitter.py"
   confidence: source
+dvm_gathers:
+  value: false
+  source: "mindspore-ai/dvm: GatherLoad is for the C310 core alone"
+  confidence: source
 dvm_matmul_inner_limit:
   value: 65280
   source: "Ascend/pytorch: torch_npu/_inductor/dvm/op_emitter.py"

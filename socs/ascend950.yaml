@@ -93,6 +93,10 @@ dvm_int64:
   value: false
   source: "Ascend/pytorch: torch_npu/_inductor/dvm/op_emitter.py"
   confidence: source
+dvm_gathers:
+  value: true
+  source: "mindspore-ai/dvm: GatherLoad is for the C310 core alone"
+  confidence: source
 dvm_matmul_inner_limit:
   value: null
   source: "Ascend/pytorch: torch_npu/_inductor/dvm/op_emitter.py"

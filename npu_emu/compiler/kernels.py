@@ -52,7 +52,7 @@ def _dialect(session: Session, casts_back: bool) -> Dialect:
     _require_dvm(session)
     profile, settings = session.profile, session.settings
     saturates = settings.chip_numerics and settings.saturates(profile)
-    return Dialect(profile.dvm_promotes_bf16, casts_back, not settings.chip_numerics, saturates)
+    return Dialect(profile.dvm_promotes_bf16, casts_back, not settings.chip_numerics, saturates, profile.dvm_gathers)
 
 
 def _keep(cache: dict[Any, _Kept], key: object, value: _Kept, limit: int) -> _Kept:

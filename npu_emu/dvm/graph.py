@@ -21,6 +21,7 @@ class Dialect:
     rounds_as_host: bool = False
     """Whether a promoted result, though still float32, is rounded as if it had not been promoted."""
     saturates: bool = False
+    gathers: bool = True
 
 
 class Slot(NamedTuple):
@@ -211,6 +212,8 @@ class Graph:
         return self._emit("concat", pieces, shapes.concat([piece.shape for piece in pieces], dim), dtype, dim)
 
     def gather(self, x: Value, index: Value, dim: int, whole_slices: bool) -> Value:
+        if not self.dialect.gathers:
+            raise misuse("DVM EXCEPTION. reason: GatherLoad only supports C310.")
         if index.op != "load" or index.dtype not in (DataType.int32, DataType.int64) or not x.shape:
             raise misuse(
                 f"DVM gather_load: expected an input with dimensions and an integer input, got {x} and {index}"

@@ -173,6 +173,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     dvm: Annotated[bool, _about("Whether DVM knows the chip.")]
     dvm_promotes_bf16: Annotated[bool, _about("Whether DVM's vector operators cast bfloat16 operands to float32.")]
     dvm_int64: Annotated[bool, _about("Whether operators on int64 are fused.")]
+    dvm_gathers: Annotated[bool, _about("Whether a DVM kernel can use `gather_load`.")]
     dvm_matmul_inner_limit: Annotated[
         Count | None, _about("The longest inner axis of a fused matmul. With a limit, the length must be static.")
     ] = None

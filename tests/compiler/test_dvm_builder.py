@@ -124,6 +124,8 @@ def test_gather_load(mode):
         exactly(gather(index, x).cpu(), x[:, index] if mode else x.gather(1, index.long() % 5))
         with pytest.raises(RuntimeError, match="out of range"):
             gather(index + 1, x)
+    with npu_emu.use("ascend910b"), pytest.raises(RuntimeError, match="GatherLoad only supports C310"):
+        gather(index, x)
 
 
 def test_empty_and_rank_zero_tensors():
