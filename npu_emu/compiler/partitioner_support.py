@@ -150,7 +150,7 @@ class _Trial(TorchDispatchMode):
             named = defaults | dict(zip(op.arguments, args, strict=False)) | kwargs
             call = _TrialCall(op, named, lambda text: None, rule)
             kernels = [_put(name, check, call) for name, check in rule.checks.items() if check]
-            if any(kernels) or op.name not in claims._DIRECT_COMPOSITES:
+            if any(kernels) or op.name not in claims.DIRECT_COMPOSITES:
                 return
         keys = [operators.IMPLICIT, operators.STRUCTURED, operators.EXPLICIT]
         key = next((key for key in keys if operators.has_kernel(op.name, key)), None)
@@ -200,7 +200,7 @@ def _put(name: str, check: Check, call: Call) -> object:
         return None
     if encoding.is_conditional(check):
         check = replace(check, when_internal_format=False)
-        if not (encoding.is_conditional(check) and dispatcher._applies(check, call)):
+        if not (encoding.is_conditional(check) and dispatcher.applies(check, call)):
             return None
     try:
         with suppress(DataDependentOutputException, DynamicOutputShapeException, NotEmulatedError):

@@ -33,7 +33,7 @@ _DIRECT = {
 }
 
 # Composites that the chip too builds from allocations and copies, each under its own rule.
-_DIRECT_COMPOSITES = {"aten::_to_copy", "aten::empty_like", "aten::new_empty_strided", "aten::resize_as_"}
+DIRECT_COMPOSITES = {"aten::_to_copy", "aten::empty_like", "aten::new_empty_strided", "aten::resize_as_"}
 
 # These concern the host's memory or only a tensor's shape, so the chip has nothing to add.
 _LEFT_ALONE = {
@@ -64,7 +64,7 @@ def _claims_for(op: Operator, where: str | None) -> _Claims:
         return {(op.name, key): (keys.host, "quiet") for key in (keys.device, "AutogradPrivateUse1")}
     if where == "device" and op.name in _LEFT_ALONE:
         return {}
-    if op.name in _DIRECT | _DIRECT_COMPOSITES:
+    if op.name in _DIRECT | DIRECT_COMPOSITES:
         how = "direct"
     elif where == "device" and _draws_from_default_generator(op):
         how = "quiet"

@@ -77,7 +77,7 @@ def _encoded_rule(entry: EntryId) -> tuple[Any, ...]:
     return encoding.encode(op, rule, inspect=bool(rule.where == "nowhere" or must_tell or _lacks_kernel(op, rule)))
 
 
-def _applies(check: Check, call: Call) -> bool:
+def applies(check: Check, call: Call) -> bool:
     """The native layer says that some condition holds, but not which."""
     if not encoding.is_conditional(check):
         return True
@@ -132,7 +132,7 @@ def _inspect(session: Session, op: Operator, arguments: Mapping[str, Any]) -> Ou
     except Refusal as refusal:
         refused = _going_on(refusal).error
     for name, check in rule.checks.items():
-        if check and _is_due(op, name, check) and _applies(check, call):
+        if check and _is_due(op, name, check) and applies(check, call):
             repeatable &= check.repeatable and not check.once
             try:
                 kernel = _judge(name, check, call) or kernel
