@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from npu_emu import _startup, hookspecs
 from npu_emu.cli.socs import differing_keys, shown
 from npu_emu.core import dispatcher, operators, session
 from npu_emu.ops import custom
+from npu_emu.ops.fused.registry import OPERATORS
 from npu_emu.soc.loader import Catalog
 from npu_emu.soc.profile import Facts, Profile
 
@@ -95,9 +97,42 @@ def _fidelity() -> str:
     )
 
 
+def _state(overloads: Sequence[str]) -> str:
+    """Of a fused operator on the active chip."""
+    current = session.current()
+    rule = dispatcher.rule_for(current, operators.describe(overloads[0]))
+    available = rule.checks.get("available")
+    if rule.where == "nowhere" or (available and not available.only_notes):
+        return "refused"
+    return "unverified" if available else "runs"
+
+
+def _fused() -> str:
+    written: dict[str, list[str]] = {}
+    states: dict[str, list[str]] = {}
+    for chip in CHIPS:
+        with npu_emu.use(chip):
+            _startup.register_kernels(session.current())
+            for overload in sorted(session.current().kernels):
+                if (name := overload.removeprefix("npu::").partition(".")[0]) in custom.names():
+                    written.setdefault(name, []).append(overload)
+            for name, overloads in written.items():
+                states.setdefault(name, []).append(_state(overloads))
+
+    def details(name: str) -> tuple[str, str]:
+        declared = [OPERATORS[each] for each in written[name] if each in OPERATORS]
+        notes = dict.fromkeys(" ".join((each.kernel.__doc__ or "").partition("\n\n")[0].split()) for each in declared)
+        return "yes" if any(each.gradients for each in declared) else "", " ".join(notes).strip()
+
+    absent = ", ".join(f"`{name}`" for name in sorted(custom.names().keys() - written.keys()))
+    rows = ((f"`{name}`", *states[name], *details(name)) for name in sorted(written))
+    table = _table(("Operator", *(chip.removeprefix("ascend") for chip in CHIPS), "Gradient", "Notes"), rows)
+    return f"\n{table}\n### Not emulated\n\n{textwrap.fill(absent, 120)}.\n"
+
+
 def pages() -> dict[Path, str]:
     """Each page keeps its own introduction above the mark."""
-    parts = {DOCS / "reference.md": _reference(), DOCS / "fidelity.md": _fidelity()}
+    parts = {DOCS / "reference.md": _reference(), DOCS / "fidelity.md": _fidelity(), DOCS / "fused.md": _fused()}
     return {path: path.read_text().partition(MARK)[0] + MARK + part for path, part in parts.items()}
 
 
