@@ -149,6 +149,7 @@ fused_tables:
     - tables/fused/experts.tsv
     - tables/fused/quantization.tsv
     - tables/fused/matmuls.tsv
+    - tables/fused/classic.tsv
   source: "each row names its own source"
   confidence: source
 collective_table:

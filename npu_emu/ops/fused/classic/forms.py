@@ -1,0 +1,42 @@
+"""The `out=` and `*_backward` forms that go with an operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_emu.ops.fused.gradients import _above_autograd
+from npu_emu.ops.fused.precision import widened
+from npu_emu.ops.fused.registry import fused
+from npu_emu.ops.fused.rounding import rounded
+
+
+def add_out_form(name: str, kernel: Callable[..., Tensor]) -> None:
+    def into(*arguments: Any, out: Tensor) -> Tensor:
+        result = kernel(*arguments)
+        return out.resize_(result.shape).copy_(result)
+
+    into.__doc__ = kernel.__doc__
+    fused(f"{name}.out")(into)
+
+
+def pulled_back(forward: Callable[..., Tensor], incoming: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """The gradient of each input of `forward`, for operators that are the backward of another."""
+    with _above_autograd():
+        leaves = [widened(each.detach()).requires_grad_() for each in inputs]
+        result = forward(*leaves)
+        found = torch.autograd.grad(result, leaves, incoming.reshape(result.shape).to(result.dtype))
+    return tuple(rounded(each, like).clone() for each, like in zip(found, inputs, strict=True))
+
+
+def like_inputs(*positions: int) -> Callable[..., Any]:
+    """A fake kernel whose results are shaped like the arguments at `positions`."""
+
+    def fake(*arguments: Any) -> Tensor | Sequence[Tensor]:
+        results = tuple(arguments[position].new_empty(arguments[position].shape) for position in positions)
+        return results if len(results) > 1 else results[0]
+
+    return fake

@@ -1,0 +1,153 @@
+"""Operators that move values without arithmetic. Unlike torch's views, each returns a contiguous copy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from npu_emu.ops.fused import facts
+from npu_emu.ops.fused.classic.forms import add_out_form
+from npu_emu.ops.fused.registry import fused
+
+
+def _copied(view: Tensor) -> Tensor:
+    return view.clone(memory_format=torch.contiguous_format)
+
+
+@fused("npu_transpose")
+def transpose(x: Tensor, perm: Sequence[int], require_contiguous: bool) -> Tensor:
+    return _copied(x.permute(*perm))
+
+
+@fused("npu_reshape")
+def reshape(x: Tensor, shape: Sequence[int], can_refresh: bool) -> Tensor:
+    """`can_refresh`, which leaves the chip's result unwritten, is not emulated."""
+    return _copied(x.reshape(shape))
+
+
+@fused("npu_broadcast")
+def broadcast(x: Tensor, size: Sequence[int]) -> Tensor:
+    return _copied(x.expand(size))
+
+
+@fused("npu_slice")
+def slice_(x: Tensor, offsets: Sequence[int], size: Sequence[int]) -> Tensor:
+    for axis, (offset, length) in enumerate(zip(offsets, size, strict=True)):
+        x = x.narrow(axis, offset, length)
+    return _copied(x)
+
+
+@fused("npu_pad")
+def pad(x: Tensor, paddings: Sequence[int]) -> Tensor:
+    """The paddings begin with the first axis, where torch's begin with the last."""
+    amounts = [*paddings, *[0] * (2 * x.dim())]
+    last_first = [amounts[2 * axis + side] for axis in reversed(range(x.dim())) for side in (0, 1)]
+    return functional.pad(x, last_first).contiguous()
+
+
+def _stepped(x: Tensor, axis: int, steps: slice) -> Tensor:
+    chosen = range(x.shape[axis])[steps]
+    return x.index_select(axis, torch.arange(len(chosen), device=x.device) * chosen.step + chosen.start)
+
+
+@fused("npu_indexing")
+def indexing(x: Tensor, begin: Sequence[int], end: Sequence[int], strides: Sequence[int], *masks: int) -> Tensor:
+    """TensorFlow's strided slice."""
+    entries = [[mask >> position & 1 for mask in masks] for position in range(len(begin))]
+    named_axes = sum(not (ellipsis or new) for _, _, ellipsis, new, _ in entries)
+    axis, skipped = 0, x.dim() - named_axes
+    for first, last, step, flags in zip(begin, end, strides, entries, strict=True):
+        from_start, to_end, ellipsis, new, shrink = flags
+        if ellipsis:
+            axis += skipped
+        elif new:
+            x, axis = x.unsqueeze(axis), axis + 1
+        elif shrink:
+            x = x.select(axis, first)
+        else:
+            x, axis = _stepped(x, axis, slice(None if from_start else first, None if to_end else last, step)), axis + 1
+    return _copied(x)
+
+
+@fused("npu_confusion_transpose", gradients=["input"])
+def confusion_transpose(x: Tensor, perm: Sequence[int], shape: Sequence[int], transpose_first: bool) -> Tensor:
+    return _copied(x.permute(*perm).reshape(shape) if transpose_first else x.reshape(shape).permute(*perm))
+
+
+@fused("npu_sort_v2")
+def sort(x: Tensor, dim: int, descending: bool) -> Tensor:
+    return x.sort(dim, descending).values.contiguous()
+
+
+@fused("npu_max.dim", gradients=["input"])
+def maximum(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    values, indices = x.max(dim, keepdim)
+    return values.contiguous(), indices.int().contiguous()
+
+
+@fused("npu_min.dim", gradients=["input"])
+def minimum(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    values, indices = x.min(dim, keepdim)
+    return values.contiguous(), indices.int().contiguous()
+
+
+@fused("npu_scatter")
+def scatter(x: Tensor, indices: Tensor, updates: Tensor, dim: int) -> Tensor:
+    """`indices` and `updates` lack the axis `dim`, as the results of `npu_max` do."""
+    return x.scatter(dim, indices.long().unsqueeze(dim), updates.unsqueeze(dim)).contiguous()
+
+
+@fused("npu_gather_sparse_index", gradients=["input"])
+def gather_sparse_index(table: Tensor, index: Tensor) -> Tensor:
+    return table.index_select(0, index.flatten().long()).unflatten(0, index.shape)
+
+
+@fused("npu_one_hot")
+def one_hot(x: Tensor, axis: int, depth: int, on_value: Any, off_value: Any) -> Tensor:
+    """The parameter `num_classes` is the new axis. An index out of range gives a row of `off_value`."""
+    typed = facts.fact("npu_one_hot", "typed_by_values") == "yes" and not isinstance(on_value, float)
+    hot = (x.long().unsqueeze(-1) == torch.arange(depth, device=x.device)).movedim(-1, axis)
+    result = torch.full(hot.shape, off_value, dtype=None if typed else torch.float32, device=x.device)
+    return result.masked_fill_(hot, on_value)
+
+
+@fused("npu_masked_fill_range")
+def masked_fill_range(x: Tensor, start: Tensor, end: Tensor, value: Tensor, axis: int) -> Tensor:
+    """Along the last of several axes each index of the first has a range of its own; otherwise all ranges apply."""
+    axis %= x.dim()
+    positions = torch.arange(x.shape[axis], device=x.device)
+    shape = [size if each == axis else 1 for each, size in enumerate(x.shape)]
+    result = _copied(x)
+    for first, last, filler in zip(start, end, value, strict=True):
+        inside = (positions >= first[:, None]) & (positions < last[:, None])
+        mask = inside.view(-1, *shape[1:]) if 0 < axis == x.dim() - 1 else inside.any(0).view(shape)
+        result = torch.where(mask, filler, result)
+    return result
+
+
+def _bit_places(like: Tensor) -> Tensor:
+    return torch.arange(8, dtype=torch.uint8, device=like.device)
+
+
+@fused("npu_sign_bits_pack")
+def sign_bits_pack(x: Tensor, size: int) -> Tensor:
+    """A bit is set for a value that is not negative, lowest first. The last byte is filled up with zeros."""
+    bits = functional.pad((x >= 0).byte(), [0, -len(x) % 8]).view(-1, 8)
+    return (bits << _bit_places(x)).sum(1, dtype=torch.uint8).view(size, -1)
+
+
+@fused("npu_sign_bits_unpack")
+def sign_bits_unpack(x: Tensor, size: int, dtype: torch.dtype) -> Tensor:
+    return ((x[:, None] >> _bit_places(x) & 1).to(dtype) * 2 - 1).view(size, -1)
+
+
+add_out_form("npu_transpose", transpose)
+add_out_form("npu_reshape", reshape)
+add_out_form("npu_broadcast", broadcast)
+add_out_form("npu_slice", slice_)
+add_out_form("npu_indexing", indexing)
+add_out_form("npu_sort_v2", sort)

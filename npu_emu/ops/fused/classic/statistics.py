@@ -1,0 +1,133 @@
+"""Normalisations, their statistics, and a loss."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from npu_emu.ops.fused.classic.forms import like_inputs, pulled_back
+from npu_emu.ops.fused.precision import widened
+from npu_emu.ops.fused.registry import fused
+from npu_emu.ops.fused.rounding import rounded
+
+Triple = tuple[Tensor, Tensor, Tensor]
+
+
+def _standardised(x: Tensor, axes: int, epsilon: float) -> Triple:
+    """Over the last axes. Also gives the mean and the reciprocal of the deviation."""
+    variance, mean = torch.var_mean(x, list(range(-axes, 0)), correction=0, keepdim=True)
+    rstd = (variance + epsilon).rsqrt()
+    return (x - mean) * rstd, mean.contiguous(), rstd.contiguous()
+
+
+def _affine(unit: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int]) -> Tensor:
+    scaled = unit if weight is None else unit * weight.reshape(shape)
+    return scaled if bias is None else scaled + bias.reshape(shape)
+
+
+@fused("npu_layer_norm_eval")
+def layer_norm_eval(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    unit = _standardised(widened(x), len(shape), eps)[0]
+    return rounded(_affine(unit, weight, bias, x.shape[-len(shape) :]), x)
+
+
+@fused("npu_add_layer_norm", gradients=["x1", "x2", "gamma", "beta"], differentiable=[0, 3])
+def add_layer_norm(x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, _: bool) -> tuple[Tensor, ...]:
+    """The sum is returned even without `additional_output`, where the chip leaves it unwritten."""
+    total = widened(x1) + widened(x2)
+    unit, mean, rstd = _standardised(total, gamma.dim(), epsilon)
+    like = x1 if x1.dtype == x2.dtype else total
+    return rounded(unit * gamma + beta, like), mean, rstd, rounded(total, like)
+
+
+@fused("npu_deep_norm", gradients=["x", "gx", "beta", "gamma"], differentiable=[2])
+def deep_norm(x: Tensor, gx: Tensor, beta: Tensor, gamma: Tensor, alpha: float, epsilon: float) -> Triple:
+    unit, mean, rstd = _standardised(widened(x) * alpha + gx, gamma.dim(), epsilon)
+    return mean, rstd, rounded(unit * gamma + beta, x)
+
+
+def _layer_norm_backward(dy: Tensor, total: Tensor, gamma: Tensor, mean: Tensor, rstd: Tensor) -> Triple:
+    """The gradients of the normalised tensor, of gamma and of beta, unrounded."""
+    axes, kept = list(range(-gamma.dim(), 0)), [*total.shape[: -gamma.dim()], *[1] * gamma.dim()]
+    unit, scaled = (total - mean.reshape(kept)) * rstd.reshape(kept), widened(dy) * gamma
+    centred = scaled - scaled.mean(axes, keepdim=True) - unit * (scaled * unit).mean(axes, keepdim=True)
+    dgamma, dbeta = (each.sum_to_size(gamma.shape).clone() for each in (dy * unit, widened(dy)))
+    return centred * rstd.reshape(kept), dgamma, dbeta
+
+
+@fused("npu_add_layer_norm_backward")
+def add_layer_norm_backward(dy: Tensor | None, x1: Tensor, x2: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    rstd, mean, gamma, dsum = rest
+    incoming = torch.zeros_like(x1) if dy is None else dy
+    dx, dgamma, dbeta = _layer_norm_backward(incoming, widened(x1) + x2, gamma, mean, rstd)
+    dx = rounded(dx if dsum is None else dx + dsum, x1)
+    return dx, dx.clone(), dgamma, dbeta
+
+
+@fused("npu_deep_norm_backward")
+def deep_norm_backward(dy: Tensor, x: Tensor, gx: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    gamma, mean, rstd, alpha = rest
+    dgx, dgamma, dbeta = _layer_norm_backward(dy, widened(x) * alpha + gx, gamma, mean, rstd)
+    return rounded(dgx * alpha, x), rounded(dgx, gx), dbeta, dgamma
+
+
+def _group_norm_swish(x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings: Any) -> Triple:
+    groups, eps, slope = settings
+    unit, mean, rstd = _standardised(widened(x).reshape(len(x), groups, -1), 1, eps)
+    y = _affine(unit.view(x.shape), weight, bias, [-1, *[1] * (x.dim() - 2)])
+    return rounded(y * (y * slope).sigmoid(), x), rounded(mean[..., 0], x), rounded(rstd[..., 0], x)
+
+
+@fused("npu_group_norm_silu")
+def group_norm_silu(x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float) -> Triple:
+    return _group_norm_swish(x, weight, bias, groups, eps, 1.0)
+
+
+@fused("npu_group_norm_swish", gradients=["input", "weight", "bias"])
+def group_norm_swish(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: Any, slope: Any) -> Triple:
+    return _group_norm_swish(x, weight, bias, groups, 1e-5 if eps is None else eps, 1.0 if slope is None else slope)
+
+
+@fused("batch_norm_reduce")
+def batch_norm_reduce(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Each channel's sum and sum of squares. As on the chip, `eps` has no effect."""
+    axes = [0, *range(2, x.dim())]
+    return x.float().sum(axes), x.float().square().sum(axes)
+
+
+@fused("batch_norm_gather_stats_update")
+def batch_norm_gather_stats_update(_: Tensor, sums: Tensor, squares: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """The running variance is the unbiased one."""
+    running_mean, running_variance, momentum, eps, counts = rest
+    count = counts.sum()
+    mean = widened(sums).sum(0) / count
+    variance = widened(squares).sum(0) / count - mean.square()
+    for running, batch in (running_mean, mean), (running_variance, variance * count / (count - 1)):
+        if running is not None:
+            running.copy_(widened(running).lerp(batch, momentum))
+    return rounded(mean, sums), rounded((variance + eps).rsqrt(), sums)
+
+
+@fused("npu_renorm_backward", fake=like_inputs(1))
+def renorm_backward(grad: Tensor, x: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    return pulled_back(lambda each: each.renorm(p, dim, maxnorm), grad, x)[0]
+
+
+def _soft_loss_backward(incoming: Sequence[Tensor], named: Any, _: Any) -> dict[str, Tensor]:
+    (name, logits), (_, labels) = named.items()
+    return {name: torch.ops.npu.npu_softmax_cross_entropy_with_logits_backward(incoming[0], logits, labels)}
+
+
+@fused("npu_softmax_cross_entropy_with_logits", gradients=["input"], backward=_soft_loss_backward)
+def soft_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """As on the chip, the gradient assumes that each row of labels sums to one."""
+    return rounded(-(functional.log_softmax(widened(logits), -1) * labels).sum(-1), logits)
+
+
+@fused("npu_softmax_cross_entropy_with_logits_backward")
+def soft_loss_backward(grad: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
+    return rounded((widened(logits).softmax(-1) - labels) * grad.unsqueeze(-1), logits)

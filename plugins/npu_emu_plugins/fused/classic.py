@@ -1,0 +1,146 @@
+"""What the chip refuses in the older operators. Most run on legacy kernels, whose own checks are not published."""
+
+from __future__ import annotations
+
+import torch
+
+from npu_emu.api import ErrorCode
+
+from ._agreement import same_dtype, shape
+from ._contract import Contract, constraints
+
+_LEGACY = "Ascend/op-plugin: op_plugin/ops/aclops"
+_FLOATS = torch.float16, torch.float32
+_SCALAR_TYPES = {bool: "Bool", int: "Long", float: "Double"}
+
+
+@constraints("npu_reshape", "npu_reshape.out", kernel="Reshape", source=_LEGACY, advice="Use Tensor.reshape.")
+def reshape(c: Contract) -> None:
+    """can_refresh is not emulated"""
+    c.emulated(not c["can_refresh"], "can_refresh=True")
+
+
+@constraints("npu_indexing", "npu_indexing.out", kernel="StridedSlice", source=_LEGACY, advice="Index with slices.")
+def indexing(c: Contract) -> None:
+    """no stride is 0"""
+    c.check(all(c["strides"]), "stride should not be 0", ErrorCode.VALUE)
+
+
+@constraints("npu_confusion_transpose", kernel="ConfusionTransposeD", source=_LEGACY)
+def confusion_transpose(c: Contract) -> None:
+    """perm names axes of shape"""
+    count = len(c["shape"])
+    for axis in () if c["transpose_first"] else c["perm"]:
+        c.check(
+            0 <= axis < count, f"npu_confusion_transpose input invalid, shape has size {count} but perm[i] is, {axis}"
+        )
+
+
+@constraints("npu_one_hot", kernel="aclnnOneHot", source="Ascend/op-plugin: OneHotKernelNpuOpApi.cpp")
+def one_hot(c: Contract) -> None:
+    """where the values decide the dtype, both are of one kind, and num_classes is an axis of the result"""
+    c.emulated(c["depth"] >= 0, "A negative depth")
+    if c.fact("typed_by_values") == "yes":
+        on, off = (_SCALAR_TYPES.get(type(c[name])) for name in ("on_value", "off_value"))
+        c.check(on == off, f"on_value and off_value must have the same dtype, but got {on} and {off}", ErrorCode.TYPE)
+        c.check(c["num_classes"] >= -1, "NPU error: num_classes cannot be less than -1")
+        most = c["input"].dim()
+        c.check(c["num_classes"] <= most, f"NPU error: num_classes must be less than or equal to{most}")
+
+
+@constraints("npu_masked_fill_range", kernel="MaskedFillRange", source=_LEGACY)
+def masked_fill_range(c: Contract) -> None:
+    """start and end are alike and have a row for each value, which is in the input's dtype"""
+    count, start = c["input"].dim(), c["start"]
+    message = f"axis overfloaw the range, expected in range [{-count} {count - 1}] "
+    c.check(-count <= c["axis"] < count, message, ErrorCode.VALUE)
+    c.check(
+        start.dim() == 2 and start.shape == c["end"].shape,
+        "Expected noempty 2D start tensor and start' sizes() should be equal end's sizes() ",
+    )
+    c.check(len(start) == len(c["value"]), "Expected value.length equal start loop num ", ErrorCode.VALUE)
+    c.check(c["input"].dtype == c["value"].dtype, "value dtype should be equal self dtype !", ErrorCode.TYPE)
+
+
+@constraints("npu_sign_bits_pack", kernel="SignBitsPack", source=_LEGACY)
+def sign_bits_pack(c: Contract) -> None:
+    """a vector of float16 or float32, whose bytes divide into `size` rows"""
+    x, size = c["input"], c["size"]
+    c.check(x.dim() == 1, "input must be one-dimensional")
+    c.check(x.dtype in _FLOATS, "all only supports torch.float16 and torch.float32 dtypes", ErrorCode.TYPE)
+    c.check(size and (len(x) + 7) // 8 % size == 0, "all must be divisible by size")
+
+
+@constraints("npu_sign_bits_unpack", kernel="SignBitsUnpack", source=_LEGACY)
+def sign_bits_unpack(c: Contract) -> None:
+    """a vector of uint8, whose bits divide into `size` rows of float16 or float32"""
+    x, size = c["input"], c["size"]
+    c.check(x.dim() == 1, "input value should be a 1-dimensional tensor")
+    c.check(x.dtype == torch.uint8, "sign_bits_unpack input only supports torch.uint8 ", ErrorCode.TYPE)
+    c.check(size > 0, "The argument 'size' is not valid because it is less than or equal to zero")
+    c.check(len(x) * 8 % size == 0, "input value length*8 must be multiple of size")
+    c.check(c["dtype"] in _FLOATS, "The argument 'dtype' must be torch.float32 or torch.float16", ErrorCode.TYPE)
+
+
+@constraints("npu_giou", "npu_giou_backward", kernel="GIoU", source=_LEGACY)
+def generalised_iou(c: Contract) -> None:
+    """only trans=True, is_cross=False and mode=0, even in forward"""
+    c.check(
+        c["trans"] and not c["is_cross"] and c["mode"] == 0,
+        "giou backward only support trans==True, is_cross==False, mode==0('iou') current version "
+        "if you need to back propagation, please ensure your parameter is correct!",
+    )
+
+
+@constraints("npu_diou", kernel="DIoU", source=_LEGACY)
+def distance_iou(c: Contract) -> None:
+    """both sets of boxes are matrices"""
+    for name, boxes in ("self", c["input"]), ("gtboxes", c["gtboxes"]):
+        c.check(boxes.dim() == 2, f"{name} has to be a 2D Tensor, but got Tensor of dimension {boxes.dim()}")
+
+
+@constraints("npu_ciou", "_npu_ciou", kernel="CIoU", source=_LEGACY)
+def complete_iou(c: Contract) -> None:
+    """both sets of boxes are matrices"""
+    for name, boxes in ("self", c["input"]), ("gtboxes", c["gtboxes"]):
+        c.check(boxes.dim() == 2, f"ciou expected input in 2D, but input {name} has sizes {boxes.dim()}")
+
+
+@constraints("npu_anchor_response_flags", kernel="AnchorResponseFlags", source=_LEGACY)
+def anchor_response_flags(c: Contract) -> None:
+    """boxes are rows of four, in float16 or float32"""
+    boxes = c["input"]
+    message = f"Non-empty 2D gt_bboxes tensor expected but got a tensor with sizes {list(boxes.shape)}"
+    c.check(boxes.shape[1:] == (4,), message)
+    c.check(boxes.dtype in _FLOATS, "float16 or float32 tensor expected but got a tensor with dtype: ", ErrorCode.TYPE)
+
+
+@constraints("batch_norm_reduce", "batch_norm_gather_stats_update", kernel="aclnnBatchNormReduce", source=_LEGACY)
+def batch_statistics(c: Contract) -> None:
+    """the input has an axis of channels"""
+    c.check(c["input"].dim() > 1, "The dim input tensor [self] must more than 1.")
+
+
+@constraints("npu_add_layer_norm", kernel="aclnnAddLayerNorm", source="hicann/ops-nn: norm/add_layer_norm")
+def add_layer_norm(c: Contract) -> None:
+    """x1 and x2 have one shape, and gamma and beta have its last axes"""
+    c.emulated(c["gamma"].dim() == 1, "A gamma of several axes")
+    shape(c, "x2", c["x1"].shape)
+    for name in "gamma", "beta":
+        shape(c, name, c["x1"].shape[-1:])
+
+
+@constraints("npu_deep_norm", kernel="aclnnDeepNorm", source="hicann/ops-nn: norm/deep_norm")
+def deep_norm(c: Contract) -> None:
+    """x and gx have one shape, gamma and beta have its last axes, and all have one dtype"""
+    same_dtype(c, "x", "gx", "gamma", "beta")
+    shape(c, "gx", c["x"].shape)
+    for name in "gamma", "beta":
+        shape(c, name, c["x"].shape[-c["gamma"].dim() :])
+
+
+@constraints("_dropout_with_byte_mask", kernel="DropOutDoMaskV3", source=_LEGACY)
+def dropout(c: Contract) -> None:
+    """p is a probability, and the input is floating-point"""
+    c.check(0 <= c["p"] <= 1, f"dropout probability has to be between 0 and 1, but got {c['p']:g}", ErrorCode.VALUE)
+    c.check(c["input"].is_floating_point(), "dropout only supports floating-point dtypes", ErrorCode.TYPE)
