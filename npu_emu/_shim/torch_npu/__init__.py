@@ -6,6 +6,7 @@ from npu_emu import _startup
 
 _startup.start_from_environment()
 
+from npu_emu.ops import atb as _atb  # noqa: E402
 from npu_emu.ops import custom as _custom  # noqa: E402
 from npu_emu.runtime import dtype_codes as _dtype_codes  # noqa: E402
 from npu_emu.runtime import exports as _exports  # noqa: E402
@@ -14,24 +15,23 @@ from torch_npu.npu._format import *  # noqa: E402
 
 _SUBMODULES = "_C contrib distributed multiprocessing op_plugin optim profiler utils version"
 _PUBLIC_GAPS = "HiFloat8Tensor erase_stream matmul_checksum"
-_ATB_OPERATORS = """
-    _npu_flash_attention _npu_flash_attention_qlens _npu_flash_attention_unpad _npu_flash_attention_unpad_v2
-    _npu_flash_attention_v3 _npu_group_topk _npu_matmul_add_fp32 _npu_paged_attention
-    _npu_paged_attention_get_workspace _npu_paged_attention_mla _npu_paged_attention_quant
-    _npu_paged_attention_splitfuse _npu_paged_attention_splitfuse_v2 _npu_quant_rms_norm _npu_quantize_per_tensor
-    _npu_reshape_and_cache _npu_reshape_and_cache_siso _npu_rotary_embedding
+_ATB_GAPS = """
+    _npu_flash_attention_qlens _npu_flash_attention_unpad_v2 _npu_flash_attention_v3 _npu_group_topk
+    _npu_paged_attention_quant _npu_paged_attention_splitfuse_v2 _npu_quant_rms_norm
 """
 
 __all__ = [*_PUBLIC_GAPS.split(), *(name for name, public in _custom.names().items() if public)]
 
+_atb.install()
 globals().update(_dtype_codes.CODES)
 
 __getattr__, __dir__ = _exports.on_demand(
     __name__,
     {
         **{name: f"torch:ops.npu.{name}" for name in _custom.names()},
+        **{name: f"torch:ops.atb.{name}" for name in _atb.schemas()},
         **_exports.submodules(__name__, _SUBMODULES),
-        **_exports.gaps(__name__, f"{_PUBLIC_GAPS} {_ATB_OPERATORS} ParallelStore"),
+        **_exports.gaps(__name__, f"{_PUBLIC_GAPS} {_ATB_GAPS} ParallelStore"),
         "__version__": "torch_npu.version:__version__",
         "unsupported_dtype": "npu_emu.runtime.wiring:QUANTIZED_DTYPES",
     },

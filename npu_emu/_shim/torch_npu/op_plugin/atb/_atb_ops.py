@@ -1,3 +1,1 @@
-from npu_emu.runtime import exports as _exports
-
-__getattr__, __dir__ = _exports.only_gaps(__name__, "_register_atb_extensions")
+from npu_emu.ops.atb import install as _register_atb_extensions

@@ -1,0 +1,23 @@
+"""What the chip refuses in the Ascend Transformer Boost operators. The library's own checks are not emulated."""
+
+from __future__ import annotations
+
+from ._contract import Contract, constraints
+
+_MOST_AXES = 8
+_LENGTHS = "context_lens", "seq_len"
+_NAMES = """
+    paged_attention paged_attention_get_workspace paged_attention_mla paged_attention_splitfuse flash_attention
+    flash_attention_unpad reshape_and_cache reshape_and_cache_siso rotary_embedding matmul_add_fp32 quantize_per_tensor
+"""
+
+
+@constraints(*(f"_npu_{name}" for name in _NAMES.split()), kernel="ATB", source="Ascend/op-plugin: op_plugin/ops/atb")
+def boost(c: Contract) -> None:
+    """no tensor has more than 8 axes, and all but the lengths belong on the npu"""
+    for name, tensor in c.call.tensors():
+        message = f"ATB tensor supports at most {_MOST_AXES} dimensions, but got {tensor.dim()}"
+        c.check(tensor.dim() <= _MOST_AXES, message, None)
+        c.doubt(name in _LENGTHS or tensor.device.type == "npu", f"{name} is not on the npu.")
+    if "cos_sin_cache" in c.call.op.arguments:
+        c.emulated(c["cos_sin_cache"].shape[-1] == c["head_size"], "A table narrower than the head")
