@@ -14,7 +14,7 @@ X = torch.randn(2, 3, 4, generator=torch.Generator().manual_seed(0))
 
 def same(found, wanted):
     assert found.is_contiguous()
-    torch.testing.assert_close(found.cpu(), torch.as_tensor(np.array(wanted)))
+    torch.testing.assert_close(found.cpu(), wanted if torch.is_tensor(wanted) else torch.from_numpy(np.array(wanted)))
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,9 @@ def test_products():
         ("convolution", F.conv2d, ([2, 1], [1, 0], [1, 2], 2)),
         (
             "convolution_transpose",
-            lambda x, w, b, pad, extra, stride, dilation, n: F.conv_transpose2d(x, w, b, stride, pad, extra, n, dilation),
+            lambda x, w, b, pad, extra, stride, dilation, n: F.conv_transpose2d(
+                x, w, b, stride, pad, extra, n, dilation
+            ),
             ([1, 0], [1, 0], [2, 1], [1, 2], 2),
         ),
     ],
@@ -151,7 +153,9 @@ def test_layer_norms():
 def test_group_norms():
     x, weight, bias = torch.randn(2, 6, 5), torch.randn(6), torch.randn(6)
     swish = lambda *a: F.silu(2 * F.group_norm(*a)) / 2  # noqa: E731
-    check_formula(torch_npu.npu_group_norm_swish, lambda *a: swish(*a[:5]), x, 3, weight, bias, 0.1, 2, gradients=[0, 2])
+    check_formula(
+        torch_npu.npu_group_norm_swish, lambda *a: swish(*a[:5]), x, 3, weight, bias, 0.1, 2, gradients=[0, 2]
+    )
     silu = lambda x, w, b, n: (F.silu(F.group_norm(x, n, w, b)), x.view(2, n, -1).mean(-1))  # noqa: E731
     check_formula(torch_npu.npu_group_norm_silu, silu, x, weight, bias, 3)
 
@@ -161,7 +165,10 @@ def test_batch_statistics_of_two_halves_are_those_of_the_whole():
     sums, squares = map(torch.stack, zip(*(torch_npu.batch_norm_reduce(half, 0) for half in x.chunk(2)), strict=True))
     counts = torch.tensor([4, 4]).npu()
     mean, invstd = torch_npu.batch_norm_gather_stats_update(x, sums, squares, running, None, 0.25, 0, counts)
-    same(torch.stack([mean, 4 * running, 1 / invstd]), [X.mean((0, 2)), X.mean((0, 2)), X.std((0, 2), correction=0)])
+    same(
+        torch.stack([mean, 4 * running, 1 / invstd]),
+        torch.stack([X.mean((0, 2)), X.mean((0, 2)), X.std((0, 2), correction=0)]),
+    )
 
 
 def test_soft_labels_and_renorm():
