@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 
+from npu_emu.compiler.rng import replaying
 from npu_emu.ops.layouts import unchecked
 from npu_emu.runtime import random
 
@@ -37,16 +38,12 @@ def _forward_shapes(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tu
 
 
 def _backward(gradient: Tensor, state: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
-    present = random.get_rng_state(query.device)
-    random.set_rng_state(state, query.device)
     excluded = torch._C._dispatch_tls_local_exclude_set().remove(DispatchKey.AutogradFunctionality)
     with_autograd = torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
-    try:
-        with with_autograd, unchecked(), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-            inputs = [each.detach().requires_grad_() for each in (query, key, value)]
-            return tuple(each.contiguous() for each in torch.autograd.grad(_attend(*inputs, *rest), inputs, gradient))
-    finally:
-        random.set_rng_state(present, query.device)
+    on_this_thread = torch.autograd.set_multithreading_enabled(False)
+    with on_this_thread, replaying(state, query.device), with_autograd, unchecked(), torch.enable_grad():
+        inputs = [each.detach().requires_grad_() for each in (query, key, value)]
+        return tuple(each.contiguous() for each in torch.autograd.grad(_attend(*inputs, *rest), inputs, gradient))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

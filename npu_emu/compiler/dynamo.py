@@ -13,7 +13,7 @@ from torch._dynamo.variables import ConstantVariable, TensorVariable, ctx_manage
 from torch._dynamo.variables import torch as torch_variables
 from torch._dynamo.variables.user_defined import UserDefinedClassVariable
 
-from npu_emu.compiler import attention, placement
+from npu_emu.compiler import attention, placement, rng
 from npu_emu.core import session as sessions
 from npu_emu.native import library
 from npu_emu.runtime import amp, devices, grad_scaler, memory, patches
@@ -150,13 +150,11 @@ def _forget_other_chips(session: sessions.Session) -> None:
 
 
 def install() -> None:
-    from torch._functorch._aot_autograd.utils import register_graphsafe_rng_device_type
-
     for name in ("npu", *(f"npu:{index}" for index in range(MOST_DEVICES))):
         device_interface.register_interface_for_device(name, NpuInterface)
     for name in ("npu", "npugraphs", "npugraph_ex"):
         register_backend(_other_backend(name), name)
-    register_graphsafe_rng_device_type("npu")
+    rng.install()
     _teach_functions()
     _hide_the_emulator()
     attention.install()

@@ -103,24 +103,18 @@ def test_autocast_inside_and_outside():
     [
         lambda x: F.dropout(x * 2, 0.5) + torch.rand_like(x),
         lambda x: F.scaled_dot_product_attention(x, x * 2, x, dropout_p=0.5),
+        lambda x: checkpoint(lambda y: F.dropout(y.sin(), 0.5) * y, x, use_reentrant=False),
     ],
-    ids=["dropout", "attention"],
+    ids=["dropout", "attention", "checkpoint"],
 )
 def test_random_operators_draw_what_eager_draws(function):
     compiled = torch.compile(function, dynamic=True, fullgraph=True)
     with explain() as report:
         for batch in (3, 5):
-            x = randn(batch, 2, 6, 4)
+            x = randn(batch, 2, 6, 4, requires_grad=True)
             assert_close(gradients(compiled, x), gradients(function, x))
     assert len(report.graphs) == 2
     assert not torch.equal(compiled(x), compiled(x))
-
-
-def test_a_checkpoint_recomputes_the_same_dropout():
-    compiled = torch.compile(lambda x: checkpoint(lambda y: F.dropout(y.exp(), 0.5), x, use_reentrant=False))
-    output, gradient = gradients(compiled, randn(50))
-    assert 0 < output.count_nonzero() < 50
-    assert_close(gradient, 2 * output * output)
 
 
 def test_a_dynamic_graph_can_be_captured_unless_dvm_is_asked_for():
@@ -139,6 +133,7 @@ def test_a_dynamic_graph_can_be_captured_unless_dvm_is_asked_for():
         replayed(npu_backend="dvm")
 
 
+@pytest.mark.sweep
 def test_an_optimisers_step_compiles():
     weights = [torch.ones(4, device="npu", requires_grad=True) for _ in range(2)]
     eager, compiled = (torch.optim.AdamW([each]).step for each in weights)
@@ -233,6 +228,7 @@ def test_tracing_raises_no_false_alarm(function):
     assert not found
 
 
+@pytest.mark.sweep
 def test_compiled_code_does_not_outlive_its_chip():
     compiled, x = torch.compile(lambda x: x + 1), torch.ones(4, dtype=torch.int64, device="npu")
     fused = []
