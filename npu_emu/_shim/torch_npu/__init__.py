@@ -7,7 +7,9 @@ from npu_emu import _startup
 _startup.start_from_environment()
 
 from npu_emu.ops import atb as _atb  # noqa: E402
+from npu_emu.ops import combining as _combining  # noqa: E402
 from npu_emu.ops import custom as _custom  # noqa: E402
+from npu_emu.ops import dumps as _dumps  # noqa: E402
 from npu_emu.runtime import dtype_codes as _dtype_codes  # noqa: E402
 from npu_emu.runtime import exports as _exports  # noqa: E402
 from torch_npu import npu  # noqa: E402
@@ -23,12 +25,15 @@ _ATB_GAPS = """
 __all__ = [*_PUBLIC_GAPS.split(), *(name for name, public in _custom.names().items() if public)]
 
 _atb.install()
+_combining.install()
+_dumps.install()
 globals().update(_dtype_codes.CODES)
 
 __getattr__, __dir__ = _exports.on_demand(
     __name__,
     {
         **{name: f"torch:ops.npu.{name}" for name in _custom.names()},
+        **{name: f"torch:ops.npu.{name}" for name in ("print_npugraph_tensor", "save_npugraph_tensor")},
         **{name: f"torch:ops.atb.{name}" for name in _atb.schemas()},
         **_exports.submodules(__name__, _SUBMODULES),
         **_exports.gaps(__name__, f"{_PUBLIC_GAPS} {_ATB_GAPS} ParallelStore"),

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_emu.core import operators
+from npu_emu.native import library
 from npu_emu.ops.fused.attention.dropout import Dropout, _bytes_for, draw, next_seed_and_offset
 from npu_emu.ops.fused.precision import widened
 from npu_emu.ops.fused.registry import Backward, fused
@@ -70,6 +72,13 @@ def dropout(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
 def dropout_by_bytes(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
     mask = _unpacked(_bits(x.numel(), p), x.numel()).view(x.shape)
     return by_bytes(x, mask, p), mask
+
+
+def _if_training(x: Tensor, p: float, train: bool) -> Tensor:
+    return torch.ops.npu._dropout_with_byte_mask(x, p)[0] if train and p and x.numel() else x
+
+
+library.permanent_library("npu", "FRAGMENT").impl("dropout_with_byte_mask", operators.IMPLICIT, _if_training)
 
 
 @fused("npu_dropout_with_add_softmax_backward")

@@ -1,0 +1,1 @@
+from npu_emu.runtime.contrib import DropoutWithByteMask

@@ -1,0 +1,1 @@
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler as _ShardedGradScaler

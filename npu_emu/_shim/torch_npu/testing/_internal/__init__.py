@@ -1,0 +1,1 @@
+"""Bases for torch's own tests."""

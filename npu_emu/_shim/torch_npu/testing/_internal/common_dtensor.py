@@ -1,0 +1,1 @@
+from npu_emu.testing._upstream.sharded import NPUDTensorTestBase
