@@ -125,6 +125,8 @@ class Relative:
             return None if np.array_equal(x, y) else "result error"
         if x.dtype != np.float16 and x.dtype.name not in _FULL_PRECISION:
             return f"required numpy object of a real dtype, got {x.dtype}"
+        if np.array_equal(x, y) and np.isfinite(x).all():  # the usual case, and far cheaper on large arrays
+            return None
         tolerance, floor = (self.half_precision, 6e-8) if x.dtype == np.float16 else (self.precision, 1e-9)
         if not np.array_equal(np.isnan(x), np.isnan(y)):
             return "result error: NaNs are in different places"
