@@ -19,11 +19,14 @@ def test_the_generated_pages_are_current():
         assert page.read_text() == text, "run `make docs`"
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/plugins.md", "docs/profiles.md", "docs/runtime.md"])
-def test_the_examples_run(name):
-    assert blocks(ROOT / name, "python")
-    for code in blocks(ROOT / name, "python"):
-        exec(compile(code, name, "exec"), {})
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    """The blocks of a page build on each other."""
+    monkeypatch.chdir(tmp_path)
+    if "executorch." in "".join(blocks(page, "python")):
+        pytest.importorskip("executorch")
+    (script := tmp_path / "example.py").write_text("\n".join(blocks(page, "python")))
+    runpy.run_path(str(script))
 
 
 def test_the_example_profile_loads(tmp_path):
@@ -39,6 +42,5 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
 
 def test_every_variable_of_ours_is_documented():
     source = "".join(path.read_text() for path in (ROOT / "npu_emu").rglob("*.py"))
-    assert set(re.findall(r"NPU_EMU_[A-Z_]+", source)) <= set(
-        re.findall(r"NPU_EMU_[A-Z_]+", (ROOT / "docs/profiles.md").read_text())
-    )
+    manual = "".join(page.read_text() for page in PAGES)
+    assert set(re.findall(r"NPU_EMU_[A-Z_]+", source)) <= set(re.findall(r"NPU_EMU_[A-Z_]+", manual))
