@@ -9,9 +9,10 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from npu_emu import _finder, manager
+from npu_emu import _finder, config, manager
 from npu_emu.errors import BuildError, ConfigError, PluginError
 from npu_emu.soc.profile import MOST_DEVICES, Profile
 
@@ -61,6 +62,10 @@ def _install() -> None:
     session.on_start += [dispatcher.check_operator_names, register_kernels, claims.claim]
     wiring.install(import_module("torch_npu.npu"))
     compiler.install()
+    if folder := os.environ.get(config.CHECK_FOLDER):
+        from npu_emu.report import recorder
+
+        recorder.install(Path(folder))
 
 
 def _check_autograd_is_unused() -> None:

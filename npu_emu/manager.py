@@ -48,8 +48,15 @@ def _installed() -> dict[str, metadata.EntryPoint]:
     return found
 
 
+@cache
+def _release(distribution: metadata.Distribution) -> str:
+    """Each look at the metadata parses the whole README."""
+    found = distribution.metadata
+    return f"{found['Name']} {found['Version']}"
+
+
 def _origin(point: metadata.EntryPoint) -> str:
-    return f"{point.dist.name} {point.dist.version}" if point.dist else point.value
+    return _release(point.dist) if point.dist else point.value
 
 
 def failure(plugin: str | None, place: str, error: Exception) -> PluginError:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
@@ -54,6 +55,11 @@ class Operator:
     @property
     def arguments(self) -> list[str]:
         return [argument.name for argument in self.schema.arguments]
+
+    @property
+    def tags(self) -> Collection[torch.Tag]:
+        found = sys.modules["torch"]._C._get_operation_overload(self.schema.name, self.schema.overload_name)
+        return found[2] if found else ()
 
 
 @dataclass(frozen=True)
@@ -129,7 +135,7 @@ class Refusal(Exception):
         self.error, self.instead = error, instead
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Mixing:
     """Which tensors of a call may be off its npu device. Two different npu devices never mix."""
 
@@ -158,6 +164,7 @@ class Check:
     summary: str = ""
     """One line for `npu-emu explain`."""
 
+    _: KW_ONLY
     when_outside: Mapping[str, Collection[Any]] | None = None
     """Argument name to its unremarkable dtypes or memory formats. A tensor counts by its dtype, and only on the npu."""
     when_rank_above: int | None = None

@@ -58,6 +58,12 @@ def _native_layer() -> str:
         return f"{path} (no compiler was found, and another torch version will need one)"
 
 
+def _process_group() -> str:
+    from npu_emu.native import build
+
+    return str(build.library_path(build.HCCL))
+
+
 def _trial(soc: str) -> str:
     done = subprocess.run(
         [sys.executable, "-c", _TRIAL], env=os.environ | {"NPU_SOC": soc}, capture_output=True, text=True
@@ -76,6 +82,7 @@ def run(options: Namespace) -> int:
         "plugins": lambda: ", ".join(plugin.name for plugin in manager.Plugins().loaded),
         "NPU_SOC": lambda: manager.catalog().load(soc).name if soc else "unset, so the emulator is off",
         "native layer": _native_layer,
+        "hccl": _process_group,
         "device": partial(_trial, soc or Catalog().names()[0]),
     }
     for name, check in checks.items():

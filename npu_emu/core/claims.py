@@ -53,7 +53,7 @@ _recent: deque[tuple[object, _Claims]] = deque(maxlen=16)
 
 def _draws_from_default_generator(op: Operator) -> bool:
     """Such an operator must run in pieces on the device, or its CPU kernel would use the CPU's generator."""
-    return "generator" not in op.arguments and torch.Tag.nondeterministic_seeded in operators.tags(op.name)
+    return "generator" not in op.arguments and torch.Tag.nondeterministic_seeded in op.tags
 
 
 def _claims_for(op: Operator, where: str | None) -> _Claims:

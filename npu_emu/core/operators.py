@@ -48,11 +48,6 @@ def overload(name: str) -> torch._ops.OpOverload:
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload_name or "default")
 
 
-def tags(name: str) -> list[torch.Tag]:
-    found = torch._C._get_operation_overload(*split(name))
-    return found[2] if found else []
-
-
 @cache
 def aten_names() -> frozenset[str]:
     return frozenset(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))

@@ -10,11 +10,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields, replace
 from functools import cached_property
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from npu_emu import config, errors, findings
+from npu_emu import errors, findings
 from npu_emu.config import Settings
 from npu_emu.core.repeats import Repeats
 from npu_emu.findings import Finding
@@ -229,5 +228,3 @@ def install() -> None:
     os.register_at_fork(after_in_child=_after_fork)
     atexit.register(_before_exit)
     errors.current_device = lambda: library.call("current_device") if _started else -1
-    if folder := os.environ.get(config.CHECK_FOLDER):
-        import_module("npu_emu.report.recorder").install(Path(folder))

@@ -222,8 +222,7 @@ def _reduction_checks(op: Operator, facts: dict[str, _Fact], settings: Settings)
     }
 
 
-# The catch-all of the `fallback` plugin would answer for these too, and must not be asked first.
-@hookimpl(tryfirst=True)
+@hookimpl
 def npu_fallback_policy(op: Operator, profile: Profile, settings: Settings) -> Rule | None:
     if op.name not in _COLLECTIVES:
         return None

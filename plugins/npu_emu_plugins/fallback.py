@@ -91,7 +91,7 @@ def _catch_all(op: Operator, settings: Settings) -> Rule:
     )
 
 
-@hookimpl
+@hookimpl(trylast=True)  # it answers for every operator
 def npu_fallback_policy(op: Operator, profile: Profile, settings: Settings) -> Rule:
     if _names(op, profile.fallback_operators):
         return _catch_all(op, settings)

@@ -63,14 +63,9 @@ def _inherited(call: Call, result: Tensor) -> Tensor:
             found = found | (not math.isfinite(operand))
         else:
             marks = ~(operand if operand.itemsize > 1 else operand.float()).isfinite()
-            elementwise = operand.shape == result.shape and torch.Tag.pointwise in _tags(call.op)
+            elementwise = operand.shape == result.shape and torch.Tag.pointwise in call.op.tags
             found = found | (marks if elementwise else marks.any())
     return found
-
-
-def _tags(op: Operator) -> list[torch.Tag]:
-    namespace, _, name = op.schema.name.partition("::")
-    return getattr(getattr(getattr(torch.ops, namespace), name), op.schema.overload_name or "default").tags
 
 
 def _masked(call: Call, result: Tensor) -> Tensor:
