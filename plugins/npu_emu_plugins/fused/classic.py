@@ -144,3 +144,37 @@ def dropout(c: Contract) -> None:
     """p is a probability, and the input is floating-point"""
     c.check(0 <= c["p"] <= 1, f"dropout probability has to be between 0 and 1, but got {c['p']:g}", ErrorCode.VALUE)
     c.check(c["input"].is_floating_point(), "dropout only supports floating-point dtypes", ErrorCode.TYPE)
+
+
+@constraints("npu_rotated_iou", kernel="RotatedIou", source=_LEGACY)
+def rotated_iou(c: Contract) -> None:
+    """both sets of boxes are batched; only crossed pairs under mode 0, without thresholds, are emulated"""
+    c.check(c["input"].dim() == c["query_boxes"].dim() == 3, "")
+    c.emulated(c["is_cross"] and not c["mode"], "is_cross=False or mode=1")
+    c.emulated(not (c["v_threshold"] or c["e_threshold"]), "A threshold")
+
+
+@constraints(
+    "npu_fused_cross_entropy_loss_with_max_sum",
+    "npu_fused_linear_cross_entropy_loss_with_max_sum_backward",
+    kernel="aclnnFusedCrossEntropyLossWithMaxSum",
+    source="hicann/ops-nn: loss/fused_cross_entropy_loss_with_max_sum",
+)
+def sharded_loss(c: Contract) -> None:
+    """label smoothing is not emulated"""
+    c.emulated(not c["label_smoothing"], "label_smoothing")
+
+
+@constraints("npu_ffn", kernel="aclnnFFNV2", source="Ascend/op-plugin: FFNKernelNpuOpApi.cpp")
+def ffn(c: Contract) -> None:
+    """x has 2 to 8 axes and the first weight's depth, and the experts' tokens are given in one way"""
+    x, weight = c["x"], c["weight1"]
+    c.check(2 <= x.dim() <= 8, f"x shape dims should be 2~8, but it is {x.dim()}", None)
+    c.require(weight.dim() in (2, 3), "weight1 must have 2 or 3 dimensions.")
+    depths = f"x_k_dim is {x.shape[-1]}, wight1_k_dim is {weight.shape[-2]}"
+    c.check(x.shape[-1] == weight.shape[-2], f"The k of x and weight should be equal. but {depths}", None)
+    message = "expert_tokens and expert_tokens_index should not have the value simultaneously."
+    c.check(c["expert_tokens"] is None or c["expert_tokens_index"] is None, message, None)
+    known = "fastgelu", "gelu", "relu", "silu", "geglu", "swiglu", "reglu"
+    c.require(c["activation"].lower() in known, f"activation must be one of {', '.join(known)}.")
+    c.emulated(weight.dtype != torch.int32, "An int4 weight")

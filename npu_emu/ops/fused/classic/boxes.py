@@ -150,3 +150,8 @@ def anchor_response_flags(truths: Tensor, grid: Sequence[int], stride: Sequence[
     cells = (y / stride[1]).floor().long() * grid[1] + (x / stride[0]).floor().long()
     flags = (torch.arange(math.prod(grid), device=truths.device)[:, None] == cells).any(1)
     return flags.byte()[:, None].repeat(1, anchors).flatten()
+
+
+def overlaps(boxes: Tensor, others: Tensor) -> Tensor:
+    """The plain intersection over union of boxes given as rows of corners, with a row for each of `others`."""
+    return _plain(*_pairs(boxes.t(), others.t(), False, True), 0)
