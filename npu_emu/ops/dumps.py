@@ -21,6 +21,8 @@ _numbers: defaultdict[str, Iterator[int]] = defaultdict(count)
 
 @kernel("npu::_emulated_dump")
 def _write(tensors: Sequence[Tensor], name: str | None, path: str | None, listed: bool) -> None:
+    if library.call("is_capturing"):  # a kernel also runs once while it is captured
+        return
     copies = [each.detach().clone(memory_format=torch.contiguous_format) for each in tensors]
     if path is None:
         label = "" if name is None else f"{name}="
