@@ -62,9 +62,10 @@ class _Recording:
         return now is not None and (now.file, now.device_name) == (wanted.file, wanted.device_name)
 
     def note(self, finding: findings.Finding) -> None:
-        if self._is_on():
+        # pytest runs operators of its own to print the tensors of a failure.
+        if self._is_on() and not (finding.library_file or finding.file).endswith("saferepr.py"):
             with suppress(OSError), self._journal() as writer:
-                writer.finding(finding, None)
+                writer.finding(finding)
 
     def look_at_memory(self) -> None:
         import torch

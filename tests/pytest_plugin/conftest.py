@@ -32,7 +32,9 @@ def suite(tmp_path, monkeypatch, capfd):
             with npu_emu.use(soc or "910b"), monkeypatch.context() as patch:
                 if not soc:
                     patch.delenv("NPU_SOC")
-                got = pytest.main(flags)
+                # Looking for plugins and collecting garbage would take most of the time.
+                patch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+                got = pytest.main(["-pnpu_emu", "-pno:unraisableexception", *flags])
             sys.path[:] = path
             for name in set(sys.modules) - modules:
                 if str(vars(sys.modules[name]).get("__file__")).startswith(str(tmp_path)):

@@ -124,7 +124,7 @@ def test_unittest_cases_hypothesis_and_doctests(suite):
             def test_given(self, number):
                 self.assertEqual(self.chip, name())
     '''
-    result = suite("--npu-soc=310b,950", "--doctest-modules", files={"test_a.py": code}, status=1)
+    result = suite("--npu-soc=310b,950", "--doctest-modules", "-phypothesispytest", files={"test_a.py": code}, status=1)
     passing = ["class[ascend310b]", "class[ascend950]", "fails[ascend310b]", "marked[ascend950]"]
     passing += ["given[ascend310b]", "given[ascend950]"]
     assert result.outcomes == {f"Case::test_{name}": "PASSED" for name in passing} | {
