@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import metadata
@@ -14,7 +15,7 @@ from npu_emu import config, hookspecs
 from npu_emu.dvm.plan import Plan
 from npu_emu.errors import ConfigError, PluginError, did_you_mean
 from npu_emu.fusion import Expression, Operand, Unfused
-from npu_emu.rules import GuardRule, Rule
+from npu_emu.rules import Check, GuardRule, Rule
 from npu_emu.soc.loader import Catalog
 
 _GROUP = "npu_emu"
@@ -74,7 +75,18 @@ def _check_guard(guard: GuardRule) -> None:
         raise ValueError("each of watchers must be a function or None")
 
 
+def _paths(answer: Any) -> list[Any]:
+    paths = list(answer) if isinstance(answer, Iterable) and not isinstance(answer, str | Mapping) else None
+    if paths is None or not all(isinstance(each, str | os.PathLike) for each in paths):
+        raise TypeError(f"it must return a list of paths or None, not {answer!r}")
+    return paths
+
+
 def _signed(answer: Any, plugin: str, hook: str) -> Any:
+    if answer is not None and hook == "npu_soc_profiles":
+        return _paths(answer)
+    if isinstance(answer, Mapping) and hook == "npu_register_ops":
+        raise TypeError(f"it must add to `kernels` and return None, not {answer!r}")
     if answer is not None and hook in _PLAIN_ANSWERS:
         kinds, wanted = _PLAIN_ANSWERS[hook]
         if not isinstance(answer, kinds):
@@ -92,6 +104,10 @@ def _signed(answer: Any, plugin: str, hook: str) -> Any:
     assert isinstance(answer, Rule)
     if hook == "npu_fallback_policy" and answer.where not in ("device", "cpu", "nowhere", "pieces"):
         raise ValueError(f"where must be 'device', 'cpu', 'nowhere' or 'pieces', not {answer.where!r}")
+    if not (
+        isinstance(answer.checks, Mapping) and all(isinstance(each, Check | None) for each in answer.checks.values())
+    ):
+        raise TypeError(f"checks must map names to a Check or None, not be {answer.checks!r}")
     checks = {name: check and replace(check, plugin=plugin) for name, check in answer.checks.items()}
     return replace(answer, plugin=plugin, checks=checks)
 
@@ -139,6 +155,9 @@ class Plugins:
         except (pluggy.PluginValidationError, ValueError) as error:
             raise PluginError(f"Plugin {name!r} cannot be registered: {error}") from None
         callers = self._manager.get_hookcallers(plugin) or []
+        for hook in set(_HOOKS).intersection(dir(plugin)).difference(caller.name for caller in callers):
+            if self._manager.parse_hookimpl_opts(plugin, hook) is None and callable(getattr(plugin, hook)):
+                raise PluginError(f"Plugin {name!r} defines {hook} without @hookimpl, so it would never be called.")
         for caller in callers:
             for impl in caller.get_hookimpls():
                 if impl.plugin is not plugin or impl.wrapper or impl.hookwrapper:
