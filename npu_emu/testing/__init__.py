@@ -1,4 +1,4 @@
-"""Property testing across chips: hypothesis strategies, and a differential check against the CPU.
+"""Testing across chips: hypothesis strategies, a differential check against the CPU, and conformance tests.
 
 Nothing is imported until a name is used, since `torch_npu.testing` lives here too and does not need hypothesis.
 """
@@ -9,13 +9,31 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from npu_emu.testing._conformance import Nonconformance, check_plugin, check_profile
     from npu_emu.testing._differential import check
     from npu_emu.testing._outcome import Disagreement, Outcome
     from npu_emu.testing._strategies import dtypes, edge_values, shapes, socs, strides, tensors
 
-__all__ = ["Disagreement", "Outcome", "check", "dtypes", "edge_values", "shapes", "socs", "strides", "tensors"]
+__all__ = [
+    "Disagreement",
+    "Nonconformance",
+    "Outcome",
+    "check",
+    "check_plugin",
+    "check_profile",
+    "dtypes",
+    "edge_values",
+    "shapes",
+    "socs",
+    "strides",
+    "tensors",
+]
 
-_HOMES = {"check": "_differential", "Disagreement": "_outcome", "Outcome": "_outcome"}
+_HOMES = {
+    "check": "_differential",
+    **dict.fromkeys(("Disagreement", "Outcome"), "_outcome"),
+    **dict.fromkeys(("Nonconformance", "check_plugin", "check_profile"), "_conformance"),
+}
 
 
 def __getattr__(name: str) -> object:
