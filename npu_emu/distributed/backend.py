@@ -48,7 +48,7 @@ def _check_config(options: Options) -> None:
         for kind, name, keys in ((int, "int", _INTEGER_KEYS), (str, "string", _STRING_KEYS)):
             if key in keys.split() and not isinstance(value, kind):
                 error = RuntimeError(f"Value type of {key} should be {name}.{error_suffix('DIST', ErrorCode.TYPE)}")
-                findings.refuse("ProcessGroupHCCL.Options", error, calls.SOURCE)
+                findings.refuse("ProcessGroupHCCL.Options", error, calls.SOURCE, f"Give {key!r} as {kind.__name__}.")
 
 
 def _launch(owner: Group, request: Request, outputs: list[Tensor], inputs: list[Tensor], factor: Any = None) -> Receipt:

@@ -59,8 +59,25 @@ METHODS = {
     "recv": Method("recv", "c10d::recv_", inputs="", peer="src"),
     "recv_any_source": Method("recv", "c10d::recv_any_source_", inputs=""),
 }
+_MIXED_TYPES = "Tensors must have identical type"
 _SINGLE = {"output", "input", "output_tensor", "input_tensor"}
 _ROOTED = {"broadcast", "reduce", "gather", "scatter", "send", "recv"}
+
+# What fits, for each family of calls, by the start of its title.
+_ADVICE = {
+    "all_gather_into_tensor_uneven": "Give one split for each rank, adding up to the output's rows, and one dtype.",
+    "reduce_scatter_tensor_uneven": "Give one split for each rank, adding up to the input's rows, and one dtype.",
+    "all_gather_into": "Give the output the input's dtype, and the group's size times its elements.",
+    "reduce_scatter_tensor": "Give the input the output's dtype, and the group's size times its elements.",
+    "all_gather": "Pass one output for each rank, with the dtype and the size of that rank's input.",
+    "reduce_scatter": "Pass one input for each rank, with the dtype and the size of that rank's output.",
+    "gather": "Pass a list only on `dst`, with a tensor like the input for each rank.",
+    "scatter": "Pass a list only on `src`, with a tensor like the output for each rank.",
+    "all_to_all_single": "Give one split for each rank, adding up to the tensor's rows. Without splits, both tensors "
+    "need one size and dtype, and rows that the group's size divides.",
+    "all_to_all": "Pass one input and one output for each rank.",
+    "": "Pass one tensor for each call, or at least one to a coalesced call.",
+}
 
 
 class Request(NamedTuple):
@@ -123,28 +140,35 @@ def judge(request: Request, outputs: list[Tensor], inputs: list[Tensor], **more:
 
 
 class _Arguments:
-    """torch_npu's checks of sizes and types. After a failed one there would be nothing to compute."""
+    """torch_npu's checks of sizes and types. After most there would be nothing to compute."""
 
     def __init__(self, request: Request, outputs: list[Tensor], inputs: list[Tensor], rank: int, size: int) -> None:
         self.request, self.outputs, self.inputs, self.rank, self.size = request, outputs, inputs, rank, size
 
-    def require(self, holds: object, message: str, code: ErrorCode = ErrorCode.PARAM) -> None:
-        if not holds:
-            raise findings.failed_check(self.request.op, message, "DIST", code, SOURCE)
+    @property
+    def _advice(self) -> str:
+        return next(text for start, text in _ADVICE.items() if METHODS[self.request.method].title.startswith(start))
 
-    def expect(self, holds: object, message: str) -> None:
+    def require(self, holds: object, message: str, code: ErrorCode = ErrorCode.PARAM, advice: str = "") -> None:
+        if not holds:
+            raise findings.failed_check(self.request.op, message, "DIST", code, SOURCE, advice or self._advice)
+
+    def expect(self, holds: object, message: str, advice: str = "") -> None:
         if not holds:
             error = ValueError(f"ProcessGroupHCCL::{self.request.method}: {message}")
-            raise findings.refusal(self.request.op, error, SOURCE)
+            raise findings.refusal(self.request.op, error, SOURCE, advice or self._advice)
 
     def check(self) -> Request:
         name, tensors = self.request.method, self.outputs + self.inputs
         self.require(tensors or name == "barrier", "Tensor list must be nonempty")
         dense = all(tensor.device.type == "npu" and tensor.layout == torch.strided for tensor in tensors)
-        self.require(dense, "Tensors must be NPU and dense", ErrorCode.TYPE)
-        self.require(name != "recv_any_source", "ProcessGroupHCCL does not support recv", ErrorCode.NOT_SUPPORT)
+        advice = "Move every tensor with `.npu()`, and call `.to_dense()` on a sparse one."
+        self.require(dense, "Tensors must be NPU and dense", ErrorCode.TYPE, advice)
+        message, advice = "ProcessGroupHCCL does not support recv", "Name the sender with `src=`."
+        self.require(name != "recv_any_source", message, ErrorCode.NOT_SUPPORT, advice)
         if name in _ROOTED:
-            self.expect(0 <= self.request.peer < self.size, f"invalid root rank: {self.request.peer}")
+            advice = "Name a rank that belongs to the group."
+            self.expect(0 <= self.request.peer < self.size, f"invalid root rank: {self.request.peer}", advice)
         if name in _ROOTED or name in ("allreduce", "allgather", "reduce_scatter"):
             alone = self.outputs if name in ("scatter", "reduce_scatter", "recv") else self.inputs
             self.require(alone, "Tensor list must be nonempty")
@@ -155,7 +179,14 @@ class _Arguments:
         return self.request
 
     def _same_type(self, tensors: Sequence[Tensor]) -> None:
-        self.require(len({each.dtype for each in tensors}) == 1, "Tensors must have identical type", ErrorCode.TYPE)
+        self.require(len({each.dtype for each in tensors}) == 1, _MIXED_TYPES, ErrorCode.TYPE)
+
+    def _same_type_in_batch(self, tensors: Sequence[Tensor]) -> None:
+        """Each tensor of a coalesced call travels by itself here, so a run that keeps going can."""
+        if len({each.dtype for each in tensors}) > 1:
+            advice = "Make one coalesced call for each dtype."
+            error = findings.failed_check(self.request.op, _MIXED_TYPES, "DIST", ErrorCode.TYPE, SOURCE, advice)
+            findings.go_on_or_raise(error)
 
     def _splits(self, splits: Sequence[int], tensor: Tensor) -> Sequence[int]:
         if not splits:
@@ -167,7 +198,7 @@ class _Arguments:
         return splits
 
     def allreduce_coalesced(self) -> None:
-        self._same_type(self.inputs)
+        self._same_type_in_batch(self.inputs)
 
     def allgather(self) -> None:
         self._same_type(self.outputs)
@@ -193,7 +224,7 @@ class _Arguments:
             self.require(input.numel() == output.numel() * self.size, message)
 
     def reduce_scatter_tensor_coalesced(self) -> None:
-        self._same_type(self.outputs)
+        self._same_type_in_batch(self.outputs)
         self._reduce_scatter_base()
 
     def reduce_scatter(self) -> None:

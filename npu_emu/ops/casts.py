@@ -43,7 +43,8 @@ def storage_dtype(code: int) -> torch.dtype:
     if name := _ACL_DTYPES.get(code):
         return torch.uint8 if name in _PACKED else getattr(torch, name)
     if (dtype := encoding.dtype_of(code)) is None:
-        raise failed_check(_CAST, f"Unsupported data type: {code}", "PTA", ErrorCode.NOT_SUPPORT)
+        advice = "Pass a dtype of torch or of torch_npu, such as `torch.float16`."
+        raise failed_check(_CAST, f"Unsupported data type: {code}", "PTA", ErrorCode.NOT_SUPPORT, advice=advice)
     return dtype
 
 

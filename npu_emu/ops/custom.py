@@ -58,9 +58,11 @@ def install() -> None:
             namespace.impl(overload, operators.IMPLICIT, partial(_run, f"npu::{overload}"))
 
 
-def require_npu(op: str, device: torch.device) -> None:
+def require_npu(op: str, device: torch.device) -> bool:
+    """False if the device is another, and the run keeps going."""
     if device.type != "npu":
         message = "Expected NPU tensor, please check whether the input tensor device is correct."
-        raise findings.failed_check(
-            op, message, "PTA", ErrorCode.PARAM, "Ascend/pytorch: torch_npu/csrc/core/npu/DeviceUtils.h"
-        )
+        source = "Ascend/pytorch: torch_npu/csrc/core/npu/DeviceUtils.h"
+        advice = 'Move the tensor with `.npu()` first, or pass `device="npu"`.'
+        findings.go_on_or_raise(findings.failed_check(op, message, "PTA", ErrorCode.PARAM, source, advice))
+    return device.type == "npu"

@@ -42,9 +42,15 @@ def _warn_once(text: str) -> None:
         warnings.warn(text, stacklevel=2)
 
 
+def _refuse(message: str, advice: str, submodule: str = "PTA", code: ErrorCode | None = None) -> None:
+    """A format changes no value, so a run that keeps going can always do without it."""
+    findings.go_on_or_raise(failed_check(_CAST, message, submodule, code, _SOURCE, advice))
+
+
 def _known(code: int) -> Format:
     if code not in BASES:
-        raise failed_check(_CAST, f"unknown format type:{code}", source=_SOURCE)
+        _refuse(f"unknown format type:{code}", "Pass a member of `torch_npu.Format`, such as `Format.FRACTAL_NZ`.")
+        return Format.ND
     return Format(code)
 
 
@@ -60,11 +66,13 @@ def _fitted(shape: Sequence[int], format: Format) -> Format:
         return layouts.default_format(rank)
     if BASES[format] == Format.NCDHW and rank < 5:
         target = "FZ_3D" if format == Format.FRACTAL_Z_3D else format.name
-        raise failed_check(_CAST, f"dim ({list(shape)}) cannot convert to {target}", source=_SOURCE)
+        advice = f"Give the tensor five dimensions for {format.name}, or leave it in a base format."
+        _refuse(f"dim ({list(shape)}) cannot convert to {target}", advice)
+        return layouts.default_format(rank)
     if format == Format.NHWC and rank != 4:
-        raise failed_check(
-            _CAST, "input dim should be equal to 4 when InferShapeofNHWC", "OPS", ErrorCode.PARAM, _SOURCE
-        )
+        advice = "Give the tensor four dimensions for NHWC, or use ND."
+        _refuse("input dim should be equal to 4 when InferShapeofNHWC", advice, "OPS", ErrorCode.PARAM)
+        return layouts.default_format(rank)
     return format
 
 
@@ -103,7 +111,7 @@ def _convert_by_aclnn(tensor: Tensor, target: Format, tile_dtype: int | None) ->
             "npu_format_cast aclnn interface does not support non-contiguous tensor with internal format "
             f"{source.name}."
         )
-        raise failed_check(_CAST, message, "OPS", ErrorCode.NOT_SUPPORT, _SOURCE)
+        _refuse(message, "Cast the whole tensor first, and then take the view.", "OPS", ErrorCode.NOT_SUPPORT)
     itemsize = None if tile_dtype is None else casts.storage_dtype(tile_dtype).itemsize
     return layouts.copy_in_format(tensor, _fitted(tensor.shape, target), itemsize, compact=True)
 
@@ -111,7 +119,7 @@ def _convert_by_aclnn(tensor: Tensor, target: Format, tile_dtype: int | None) ->
 def _convert(tensor: Tensor, target: Format, tile_dtype: int | None) -> Tensor:
     if tile_dtype is not None and not _has_aclnn_cast():
         message = "customize_dtype is not supported by the current soc version."
-        raise failed_check(_CAST, message, "PTA", ErrorCode.NOT_SUPPORT, _SOURCE)
+        _refuse(message, "Leave out `customize_dtype` and `input_dtype` on this chip.", "PTA", ErrorCode.NOT_SUPPORT)
     if _aclnn_converts(tensor, target):
         return _convert_by_aclnn(tensor, target, tile_dtype)
     source, shape = layouts.format_of(tensor), layouts.stored_shape(tensor) or tensor.shape
@@ -127,7 +135,8 @@ def _convert(tensor: Tensor, target: Format, tile_dtype: int | None) -> Tensor:
         )
     target = _fitted(shape, _permitted(target))
     if layouts.is_internal(source) and layouts.is_internal(target) and BASES[source] != BASES[target]:
-        raise failed_check(_CAST, f"unsupported cast from {source.name} to {target.name}", source=_SOURCE)
+        advice = f"Cast to {BASES[source].name} first, and from there to {target.name}."
+        _refuse(f"unsupported cast from {source.name} to {target.name}", advice)
     return layouts.copy_in_format(tensor, target, compact=False)
 
 
@@ -145,7 +154,8 @@ class NpuFormatCast(torch.autograd.Function):
 def _format_cast(
     tensor: Tensor, code: int, customize_dtype: int | None = None, input_dtype: int | None = None
 ) -> Tensor:
-    require_npu(_CAST, tensor.device)
+    if not require_npu(_CAST, tensor.device):
+        return tensor
     source, target = layouts.format_of(tensor), _known(code)
     if source == target:
         return tensor
@@ -186,8 +196,8 @@ def _format_cast_into(tensor: Tensor, source: Tensor, **dtypes: int | None) -> T
 
 @kernel("npu::get_npu_format")
 def get_format(tensor: Tensor) -> int:
-    require_npu("npu::get_npu_format", tensor.device)
-    return int(layouts.format_of(tensor))
+    on_npu = require_npu("npu::get_npu_format", tensor.device)
+    return int(layouts.format_of(tensor) if on_npu else layouts.default_format(tensor.dim()))
 
 
 @kernel("npu::get_storage_size")
@@ -201,11 +211,13 @@ def _empty_with_format(
     shape: Sequence[int], *, dtype: torch.dtype | None, device: torch.device | None, acl_format: int, **options: Any
 ) -> Tensor:
     device = device or torch.device("cpu")
-    require_npu("npu::empty_with_format", device)
+    if not require_npu(op := "npu::empty_with_format", device):
+        return torch.empty(shape, dtype=dtype, device=device)
     # A tensor without data, for torch's own errors about the shape and the options.
     torch.empty(shape, layout=options["layout"], device="meta")
     if options["pin_memory"]:
-        raise failed_check("npu::empty_with_format", "Only dense CPU tensors can be pinned", "OPS", ErrorCode.TYPE)
+        message, advice = "Only dense CPU tensors can be pinned", "Leave out `pin_memory`."
+        findings.go_on_or_raise(failed_check(op, message, "OPS", ErrorCode.TYPE, advice=advice))
     format = _fitted(shape, _known(acl_format))
     if layouts.is_internal(format):
         _pass_formats_on()

@@ -1,5 +1,7 @@
 """Every rank can work out what every other holds, so results are compared with plain CPU arithmetic."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -132,6 +134,19 @@ def test_coalesced(rank):
     same(gathered, [torch.cat(held_by_all(2, length)) for length in (2, 4)])
     same(scattered, [sum(held_by_all(2, length)).chunk(2)[rank] for length in (2, 4)])
     same(tensors, [sum(held_by_all(2, length)) for length in (2, 4)])
+
+
+def test_a_coalesced_call_of_two_dtypes_is_refused_and_can_go_on(rank, found):
+    tensors = [held_by(rank, 2).npu(), held_by(rank, 2).half().npu()]
+    with pytest.raises(RuntimeError, match="identical type"):
+        dist.group.WORLD.allreduce_coalesced(tensors)
+    with mock.patch("npu_emu.findings.keep_going", True):
+        dist.group.WORLD.allreduce_coalesced(tensors).wait()
+    same([tensor.float() for tensor in tensors], [sum(held_by_all(2, 2))] * 2)
+    with pytest.raises(RuntimeError, match="world_size times"):
+        dist.all_gather_into_tensor(empty(3), tensors[0])
+    *batches, gathering = [each.advice for each in found if each.kind == "error"]
+    assert batches == ["Make one coalesced call for each dtype."] * 2 and "group's size times" in gathering
 
 
 @SIZES

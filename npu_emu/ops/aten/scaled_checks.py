@@ -1,8 +1,9 @@
-"""What op-plugin says against the arguments of a scaled product, in its order. Only the first complaint counts."""
+"""What op-plugin says against the arguments of a scaled product, in its order. The chip raises only the first."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,22 +15,42 @@ SOURCE = "Ascend/op-plugin: op_plugin/ops/opapi/ScaledMmKernelNpuOpApi.cpp, Scal
 
 _SCALES = (torch.float32, torch.float8_e8m0fnu)
 _HALF_NAMES = {torch.bfloat16: "BFloat16", torch.float16: "Float16"}
+_BIAS_ADVICE = "Leave out `bias`, and add it to the result."
+_SCALE_ADVICE = "Convert the scale with `.float()`."
+_RESULT_ADVICE = "Leave out `scale_result`, and scale the result yourself."
+_SHAPE_ADVICE = "Multiply [M, K] by [K, N]. Merge any batch dimensions of mat_a into M."
+_GROUP_ADVICE = "Multiply [M, K] by [groups, K, N], with the end of each group's rows in a 1-D `offs`."
 
 
-def _wrong_dtype(text: str, dtype: torch.dtype) -> str:
-    return f"{text}, but got {library.call('dtype_name', dtype)}" + error_suffix("OPS", ErrorCode.TYPE)
+class Complaint(NamedTuple):
+    message: str
+    advice: str
+    computable: bool = False
+    """Whether the product still has a meaning that is emulated."""
 
 
-def _of_bias(bias: Tensor, columns: int, out_dtype: torch.dtype) -> Iterator[str]:
+def _coded(text: str, code: ErrorCode, advice: str, *, computable: bool = False) -> Complaint:
+    return Complaint(text + error_suffix("OPS", code), advice, computable)
+
+
+def _wrong_dtype(text: str, dtype: torch.dtype, advice: str) -> Complaint:
+    return _coded(f"{text}, but got {library.call('dtype_name', dtype)}", ErrorCode.TYPE, advice, computable=True)
+
+
+def _of_bias(bias: Tensor, columns: int, out_dtype: torch.dtype) -> Iterator[Complaint]:
     if bias.numel() != columns:
-        yield f"Bias must be size {columns} but got {bias.numel()}" + error_suffix("OPS", ErrorCode.PARAM)
+        yield _coded(f"Bias must be size {columns} but got {bias.numel()}", ErrorCode.PARAM, _BIAS_ADVICE)
     if out_dtype == torch.float32:
-        yield "Bias is not supported when out_dtype is set to Float32" + error_suffix("OPS", ErrorCode.TYPE)
+        yield _coded(
+            "Bias is not supported when out_dtype is set to Float32", ErrorCode.TYPE, _BIAS_ADVICE, computable=True
+        )
     if bias.dtype not in _HALF_NAMES:
-        yield _wrong_dtype("Bias must be BFloat16 or Half", bias.dtype)
+        yield _wrong_dtype("Bias must be BFloat16 or Half", bias.dtype, _BIAS_ADVICE)
     if out_dtype in _HALF_NAMES and bias.dtype != out_dtype:
         output = library.call("dtype_name", out_dtype)
-        yield _wrong_dtype(f"Bias must be {_HALF_NAMES[out_dtype]} to compute {output} output", bias.dtype)
+        yield _wrong_dtype(
+            f"Bias must be {_HALF_NAMES[out_dtype]} to compute {output} output", bias.dtype, _BIAS_ADVICE
+        )
 
 
 def of_product(
@@ -40,31 +61,36 @@ def of_product(
     bias: Tensor | None,
     scale_result: Tensor | None,
     out_dtype: torch.dtype | None,
-) -> Iterator[str]:
+) -> Iterator[Complaint]:
     matrices = {"mat_a": left, "mat_b": right}
     for name, matrix in matrices.items():
         if matrix.dtype not in (torch.float8_e4m3fn, torch.float8_e5m2):
-            yield _wrong_dtype(f"{name} must be float8 type (Float8_e4m3fn or Float8_e5m2)", matrix.dtype)
+            advice = "Convert the matrix with `.to(torch.float8_e4m3fn)`, or use `torch.mm`."
+            yield _wrong_dtype(f"{name} must be float8 type (Float8_e4m3fn or Float8_e5m2)", matrix.dtype, advice)
     if left.dtype == right.dtype == torch.float8_e5m2:
-        yield "Multiplication of two Float8_e5m2 matrices is not supported" + error_suffix("OPS", ErrorCode.TYPE)
+        message = "Multiplication of two Float8_e5m2 matrices is not supported"
+        yield _coded(message, ErrorCode.TYPE, "Quantise one of them to `torch.float8_e4m3fn`.", computable=True)
     for name, scale in (("scale_a", left_scale), ("scale_b", right_scale)):
         if scale.dtype not in _SCALES:
-            yield _wrong_dtype(f"{name} must be float32 or float8_e8m0 type", scale.dtype)
+            yield _wrong_dtype(f"{name} must be float32 or float8_e8m0 type", scale.dtype, _SCALE_ADVICE)
     if bias is not None:
         yield from _of_bias(bias, right.shape[-1], out_dtype or torch.bfloat16)
     if scale_result is not None:
-        yield (
+        message = (
             "scale_result is not supported currently, as output float8 type is not enabled. "
-            "scale_result is only utilized when output is float8 type." + error_suffix("OPS", ErrorCode.NOT_SUPPORT)
+            "scale_result is only utilized when output is float8 type."
         )
+        unused = out_dtype in (torch.float32, *_HALF_NAMES)
+        yield _coded(message, ErrorCode.NOT_SUPPORT, _RESULT_ADVICE, computable=unused)
     if out_dtype is not None and out_dtype not in (torch.float32, *_HALF_NAMES):
-        yield _wrong_dtype("out_dtype must be Float32, BFloat16, or Float16", out_dtype)
+        advice = "Pass `out_dtype=torch.float32`, and convert the result."
+        yield _wrong_dtype("out_dtype must be Float32, BFloat16, or Float16", out_dtype, advice)
     for name, matrix in matrices.items():
         if matrix.dim() != 2:
-            yield f"{name} must be a matrix, please check {name} dim num." + error_suffix("OPS", ErrorCode.PARAM)
+            yield _coded(f"{name} must be a matrix, please check {name} dim num.", ErrorCode.PARAM, _SHAPE_ADVICE)
     if left.shape[1] != right.shape[0]:
         shapes = " and ".join(f"{each.shape[0]}x{each.shape[1]}" for each in (left, right))
-        yield f"mat_a and mat_b shapes cannot be multiplied ({shapes})" + error_suffix("OPS", ErrorCode.PARAM)
+        yield _coded(f"mat_a and mat_b shapes cannot be multiplied ({shapes})", ErrorCode.PARAM, _SHAPE_ADVICE)
 
 
 def of_grouped_product(
@@ -76,30 +102,40 @@ def of_grouped_product(
     bias: Tensor | None,
     scale_result: Tensor | None,
     out_dtype: torch.dtype | None,
-) -> Iterator[str]:
+) -> Iterator[Complaint]:
     for name, matrix in (("mat_a", left), ("mat_b", right)):
         if matrix.dim() not in (2, 3):
-            yield f"{name} dimension must be 2D or 3D, actual dimension: {matrix.dim()}"
+            yield Complaint(f"{name} dimension must be 2D or 3D, actual dimension: {matrix.dim()}", _GROUP_ADVICE)
     for name, scale in (("scale_a", left_scale), ("scale_b", right_scale)):
         if scale.dtype not in _SCALES:
-            yield f"{name} must be float32 or float8_e8m0fnu, but got {scale.dtype}"
+            yield Complaint(
+                f"{name} must be float32 or float8_e8m0fnu, but got {scale.dtype}", _SCALE_ADVICE, computable=True
+            )
         if scale.dtype == torch.float32 and scale.dim() not in (1, 2):
-            yield f"{name} dimension must be 1D or 2D for fp8, actual dimension: {scale.dim()}"
+            yield Complaint(
+                f"{name} dimension must be 1D or 2D for fp8, actual dimension: {scale.dim()}",
+                "Give scale_a the shape [M], and scale_b [groups, N].",
+            )
     if 3 in (left.dim(), right.dim()) and left.shape[-1] != right.shape[-2]:
-        yield "contraction dimension mismatch between mat_a and mat_b"
-    for name, unsupported in (("bias", bias), ("scale_result", scale_result)):
+        yield Complaint("contraction dimension mismatch between mat_a and mat_b", _GROUP_ADVICE)
+    for name, unsupported, advice in (("bias", bias, _BIAS_ADVICE), ("scale_result", scale_result, _RESULT_ADVICE)):
         if unsupported is not None:
-            yield f"NPU _scaled_grouped_mm does not support {name} yet"
+            yield Complaint(f"NPU _scaled_grouped_mm does not support {name} yet", advice)
     if (offs is not None) != (2 in (left.dim(), right.dim())):
-        yield "offsets required when using 2D input tensor"
+        yield Complaint("offsets required when using 2D input tensor", _GROUP_ADVICE)
     if offs is not None and offs.dim() != 1:
-        yield "offsets tensor must be 1D"
+        yield Complaint("offsets tensor must be 1D", _GROUP_ADVICE)
     if offs is not None and offs.dtype != torch.int32:
-        yield "offsets data type must be int32"
+        yield Complaint("offsets data type must be int32", "Pass `offs.int()`.", computable=offs.dtype == torch.int64)
     if out_dtype not in (None, torch.bfloat16):
-        yield "_scaled_grouped_mm on NPU only supports BF16 output type"
+        yield Complaint(
+            "_scaled_grouped_mm on NPU only supports BF16 output type",
+            "Leave out `out_dtype`, and convert the result.",
+            computable=True,
+        )
     if right.dim() == 2 or (left.dim() == 3 and right.shape[0] == 1):
-        yield (
+        yield Complaint(
             "K_SPLIT (group_type=2) is not supported yet. This occurs when mat_b is 2D or mat_b has only 1 weight "
-            f"shared by multiple groups. Current mat_a size: {list(left.shape)}, mat_b size: {list(right.shape)}"
+            f"shared by multiple groups. Current mat_a size: {list(left.shape)}, mat_b size: {list(right.shape)}",
+            "Call `torch._scaled_mm` once for each group.",
         )

@@ -17,10 +17,15 @@ _MX_BLOCK = 32  # elements that share one float8_e8m0fnu scale
 _FLOAT_BLOCK = 128
 
 
-def _refuse_first(op: str, complaints: Iterator[str]) -> None:
-    for complaint in complaints:
-        findings.report("error", op, complaint, source=scaled_checks.SOURCE)
-        raise RuntimeError(complaint)
+def _refuse(op: str, complaints: Iterator[scaled_checks.Complaint]) -> Exception | None:
+    """A run that keeps going hears each complaint, and gets the first back if there is a product to compute."""
+    first = None
+    for message, advice, computable in complaints:
+        error = findings.failed_check(op, message, source=scaled_checks.SOURCE, advice=advice)
+        first = first or error
+        if not (computable and findings.keep_going):
+            raise first
+    return first
 
 
 def _spread(op: str, scale: Tensor, dim: int, size: int, block: int) -> Tensor:
@@ -60,11 +65,13 @@ def _scaled_mm(
     use_fast_accum: bool,
 ) -> Tensor:
     op = "aten::_scaled_mm"
-    _refuse_first(op, scaled_checks.of_product(left, right, left_scale, right_scale, bias, scale_result, out_dtype))
+    operands = left, right, left_scale, right_scale
+    refused = _refuse(op, scaled_checks.of_product(*operands, bias, scale_result, out_dtype))
     if out_dtype is None:
         raise findings.gap(op, "The int8 result that the chip gives without an `out_dtype` is not emulated.")
-    result = _product(op, left, right, left_scale, right_scale)
-    return (result if bias is None else result + bias.float().flatten()).to(out_dtype)
+    with findings.despite(refused):
+        result = _product(op, *operands)
+        return (result if bias is None else result + bias.float().flatten()).to(out_dtype)
 
 
 @kernel("aten::_scaled_grouped_mm")
@@ -82,16 +89,17 @@ def _scaled_grouped_mm(
     """Each run of rows, which `offs` ends, meets its own matrix."""
     op = "aten::_scaled_grouped_mm"
     operands = left, right, left_scale, right_scale
-    _refuse_first(op, scaled_checks.of_grouped_product(*operands, offs, bias, scale_result, out_dtype))
+    refused = _refuse(op, scaled_checks.of_grouped_product(*operands, offs, bias, scale_result, out_dtype))
     if offs is None:
         raise findings.gap(op, "A 3D mat_a is not emulated.")
     if right_scale.dim() == 3:  # the MX scales of a single group
         right_scale = right_scale.unsqueeze(0)
-    result = torch.zeros(left.shape[0], right.shape[2], dtype=torch.bfloat16, device=left.device)
+    result = torch.zeros(left.shape[0], right.shape[2], dtype=out_dtype or torch.bfloat16, device=left.device)
     ends = offs.tolist()
-    for start, end, matrix, scale in zip([0, *ends[:-1]], ends, right, right_scale, strict=True):
-        if end > start:
-            result[start:end] = _product(op, left[start:end], matrix, left_scale[start:end], scale)
+    with findings.despite(refused):
+        for start, end, matrix, scale in zip([0, *ends[:-1]], ends, right, right_scale, strict=True):
+            if end > start:
+                result[start:end] = _product(op, left[start:end], matrix, left_scale[start:end], scale)
     return result
 
 
