@@ -105,6 +105,10 @@ def listening() -> bool:
     return bool(_listeners)
 
 
+def listeners() -> tuple[Listener, ...]:
+    return tuple(_listeners)
+
+
 def set_listener(listener: Listener, *, on: bool) -> None:
     with _lock:
         if on == (listener in _listeners):
@@ -246,14 +250,17 @@ def users_place(places: Iterable[Place]) -> Place | None:
 
 
 def _places_of(frame: FrameType | None) -> tuple[Place, Place] | None:
-    library = None
+    library = executed = None
     while frame:
         if ownership := _ownership(file := frame.f_code.co_filename):
-            if ownership == 2:
+            if ownership == 1:
+                library = library or (file, frame.f_lineno or 0)
+            elif file == "<string>":  # `python -c`, or else generated code, whose caller says more
+                executed = executed or ((file, frame.f_lineno or 0), library or _NOWHERE)
+            else:
                 return (file, frame.f_lineno or 0), library or _NOWHERE
-            library = library or (file, frame.f_lineno or 0)
         frame = frame.f_back
-    return (library, _NOWHERE) if library else None
+    return executed or ((library, _NOWHERE) if library else None)
 
 
 def current_places() -> tuple[Place, Place]:

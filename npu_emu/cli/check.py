@@ -39,7 +39,7 @@ def _options(flags: Namespace) -> Options:
     for name, parse in _FLAGS.items():
         try:
             if (value := getattr(flags, name)) is not None:
-                if value == "" or (name == "soc" and not parse(value)):
+                if value == "" or (name in ("soc", "fail_on") and not project.words(value)):
                     raise ConfigError("The value is empty.")
                 given[name] = parse(value)
         except ConfigError as error:
@@ -53,7 +53,9 @@ def _command(words: Sequence[str]) -> list[str]:
         raise ConfigError("Name a command to check, as in `npu-emu check -- python train.py`.")
     if not shutil.which(command[0]):
         hint = ""
-        if command[0].endswith(".py"):
+        if command[0].partition("=")[0].isidentifier() and "=" in command[0]:
+            hint = f" Set variables before `npu-emu`, or write `npu-emu check -- env {command[0]} ...`."
+        elif command[0].endswith(".py"):
             hint = f" Did you mean `npu-emu check -- python {command[0]}`?"
         elif " " in command[0]:
             hint = " Give the command without quotes, or as `sh -c '...'`."
@@ -115,13 +117,16 @@ def _run_all(
     chips: Sequence[runner.Chip], command: list[str], options: Options, flags: Namespace, interrupted: Sequence[int]
 ) -> Report:
     runs: list[Run] = []
+    every_doubt = flags.verbose or flags.update_baseline or bool(options.baseline) or "unverified" in options.fail_on
     for number, chip in enumerate(chips, 1):
         if interrupted:
             break
         label = wording.printable(f"[{number}/{len(chips)}] {chip.name}")
         with _progress(label, show_output=flags.show_output) as watch:
-            runs.append(runner.run_on(chip, command, options, interrupted, watch))
+            runs.append(runner.run_on(chip, command, options, interrupted, watch, every_doubt=every_doubt))
         so_far = wording.summary(Report(runs[-1:]), runs[-1])
+        if not (runs[-1].used_npu or runs[-1].failure):
+            so_far = "the npu was not used"
         console(stderr=True).print(f"{label}: {so_far} ({runs[-1].seconds:.1f} s)", style="dim", soft_wrap=True)
     report = Report(runs, options.fail_on, command)
     report.not_run = [chip.name for chip in chips[len(runs) :]]
@@ -172,9 +177,10 @@ def run(flags: Namespace) -> int:
     elif known_file:
         inputs.append(known_file)
     _check_outputs(outputs, [*inputs, options.root / "pyproject.toml"])
+    if (stdout_taken := _STDOUT in outputs.values()) and flags.github:
+        raise ConfigError("--github prints to standard output, which `-` has taken. Write that form to a file.")
     runner.build_native_layer()
 
-    stdout_taken = _STDOUT in outputs.values()
     github = (os.environ.get("GITHUB_ACTIONS") == "true" and not stdout_taken) if flags.github is None else flags.github
     with process.interruptions() as interrupted, _no_workflow_commands(github):
         report = _run_all(chips, command, options, flags, interrupted)

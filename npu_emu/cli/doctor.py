@@ -7,6 +7,7 @@ import platform
 import shlex
 import subprocess
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +17,7 @@ from npu_emu import _finder, manager
 from npu_emu.cli.output import console
 from npu_emu.config import Settings
 from npu_emu.errors import BuildError, ConfigError, PluginError
+from npu_emu.report.runner import NO_NUMPY
 from npu_emu.soc.loader import Catalog
 
 _TESTED_TORCH = ("2.13", "2.14")
@@ -75,6 +77,7 @@ def _trial(soc: str) -> str:
 
 def run(options: Namespace) -> int:
     soc = options.environment_soc
+    warnings.filterwarnings("ignore", NO_NUMPY)
     checks: dict[str, Callable[[], str]] = {
         "torch": _torch,
         "torch_npu": _no_rival,

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from npu_emu import findings, manager
-from npu_emu.core import encoding, operators
+from npu_emu.core import encoding, operators, rests
 from npu_emu.core import session as sessions
 from npu_emu.core.repeats import Outcome
 from npu_emu.core.session import Session
@@ -73,7 +73,8 @@ def _encoded_rule(entry: EntryId) -> tuple[Any, ...]:
     session, op = sessions.current(), operator_of(entry)
     rule = rule_for(session, op)
     must_tell = (rule.where == "cpu" and findings.listening()) or (rule.warning and rule.warning not in session.warned)
-    rule = replace(rule, checks={name: check for name, check in rule.checks.items() if _is_due(op, name, check)})
+    due = {name: check for name, check in rule.checks.items() if check and _is_due(op, name, check)}
+    rule = replace(rule, checks={name: rests.eased(op.name, name, check) for name, check in due.items()})
     return encoding.encode(op, rule, inspect=bool(rule.where == "nowhere" or must_tell or _lacks_kernel(op, rule)))
 
 
@@ -126,6 +127,7 @@ def _inspect(session: Session, op: Operator, arguments: Mapping[str, Any]) -> Ou
     call = Call(op, arguments, session.warn, rule, _places=_places())
     kernel = None if _lacks_kernel(op, rule) else rule.kernel
     refused, repeatable = None, True
+    doubted: rests.Doubts = frozenset()
     try:
         if rule.where == "nowhere":
             call.refuse(_refusal(op, rule))
@@ -134,6 +136,7 @@ def _inspect(session: Session, op: Operator, arguments: Mapping[str, Any]) -> Ou
     for name, check in rule.checks.items():
         if check and _is_due(op, name, check) and applies(check, call):
             repeatable &= check.repeatable and not check.once
+            before = len(call._found)
             try:
                 kernel = _judge(name, check, call) or kernel
             except Refusal as refusal:
@@ -141,6 +144,8 @@ def _inspect(session: Session, op: Operator, arguments: Mapping[str, Any]) -> Ou
             except PluginError:
                 if refused is None:  # otherwise it relied on what an earlier check has refused
                     raise
+            if {each.kind for each in call._found[before:]} == {"unverified"}:
+                doubted |= rests.doubts(name, check, call)
             if check.once:
                 _noted.add((op, name))
                 library.call("forget_rule", op.name)
@@ -149,7 +154,7 @@ def _inspect(session: Session, op: Operator, arguments: Mapping[str, Any]) -> Ou
         library.call("forget_rule", op.name)  # it no longer needs Python
     if rule.where == "cpu":
         call.note("fallback", rule.warning or f"'{op.name}' runs on the CPU.")
-    return Outcome(kernel, refused, call._found, repeatable)
+    return Outcome(kernel, refused, call._found, repeatable, doubted)
 
 
 _last = threading.local()
@@ -202,6 +207,8 @@ def _inspect_call(entry: EntryId, values: Sequence[Any]) -> int:
         op = operator_of(entry)
         outcome = _as_checks_run(_inspect, session, op, encoding.decode(op, values))
         session.repeats.keep(entry, values, outcome)
+    if outcome.doubted:
+        rests.count(outcome.doubted)
     if outcome.refused is None:
         return encoding.token(outcome.kernel)
     if not findings.keep_going:  # any longer
@@ -254,6 +261,7 @@ def check_operator_names(session: Session) -> None:
 
 def _start_afresh(session: Session | None = None) -> None:
     _noted.clear()
+    rests.end()
     if active := sessions.active():
         active.repeats.clear()
     library.call("forget_rules")

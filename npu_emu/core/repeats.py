@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from npu_emu import findings
+from npu_emu.core.rests import Doubts
 from npu_emu.findings import Finding
 from npu_emu.native import library
 from npu_emu.rules import Kernel
@@ -25,6 +26,7 @@ class Outcome(NamedTuple):
     found: Sequence[Finding]
     repeatable: bool
     """Whether a like call from the same line would fare the same."""
+    doubted: Doubts
 
 
 def _likeness(value: Any) -> Any:

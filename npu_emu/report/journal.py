@@ -34,6 +34,8 @@ class Request:
     keep_going: bool
     began: float
     """By `time.monotonic`, which processes share."""
+    every_doubt: bool = True
+    """Whether `unverified` findings must be complete."""
 
     def write(self, folder: Path) -> None:
         (folder / _REQUEST).write_text(json.dumps(asdict(self)))

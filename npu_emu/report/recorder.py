@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from npu_emu import findings
+from npu_emu.core import rests
 from npu_emu.core import session as sessions
 from npu_emu.errors import c_integer
 from npu_emu.report.journal import Request, Writer
@@ -33,6 +34,7 @@ class _Recorder:
         self.begin_process()
         self._journal()  # shows that the emulator was on, even if the npu is never used
         findings.keep_going = self._request.keep_going
+        rests.tolerated_by = None if self._request.every_doubt else self.note
 
     def begin_process(self) -> None:
         self._lock = threading.RLock()
@@ -48,8 +50,9 @@ class _Recorder:
         if self._wanted:
             with self._lock:
                 news = self._journal().finding(finding, _rank)
-            if news:  # the process may be about to die of it
-                self.look_at_memory()
+            if news:
+                self.look_at_memory()  # the process may be about to die of it
+                rests.end()  # the program has reached new code
 
     def on_start(self, session: sessions.Session) -> None:
         self._wanted = session.profile.name == self._request.soc
@@ -75,6 +78,7 @@ class _Recorder:
     def _watch(self) -> None:
         while not self._ending.wait(min(self._writer.seconds_per_point if self._writer else 0.02, _LONGEST_PAUSE)):
             self.look_at_memory()
+            rests.end_if_due()
 
     def finish(self) -> None:
         if self._watcher and not self._ending.is_set():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,8 @@ from npu_emu.report.project import Options
 from npu_emu.soc.loader import Catalog
 from npu_emu.soc.profile import Profile
 
+NO_NUMPY = "Failed to initialize NumPy"
+"""torch's warning in a new environment. The emulator needs no NumPy."""
 _BUILD = """
 from npu_emu.errors import BuildError
 from npu_emu.native import build
@@ -30,6 +33,17 @@ try:
 except BuildError as error:
     raise SystemExit(str(error))
 """
+# What torch says when a program asks for CUDA on a machine without it.
+_NO_CUDA = re.compile(
+    "not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|doesn't have NCCL|only supported with GPUs"
+    "|has no attribute '_cuda_|from the 'CUDA' backend|not linked with support for cuda|without ATen_cuda"
+    "|deserialize object on a CUDA device"
+)
+_ADD_TRANSFER = "add --transfer, which sends 'cuda' to the npu as torch_npu's transfer_to_npu does."
+_MISSED_BY_TRANSFER = (
+    "the command reached CUDA despite --transfer, which rewrites only the functions that torch_npu's transfer_to_npu "
+    "does. Name the device 'npu' in the call that failed."
+)
 
 
 @dataclass(frozen=True)
@@ -67,7 +81,7 @@ def build_native_layer() -> None:
     with suppress(OSError, ValueError):
         if os.path.isfile(note.read_bytes()):
             return
-    done = subprocess.run([sys.executable, "-c", _BUILD], stdout=subprocess.PIPE)
+    done = subprocess.run([sys.executable, "-W", f"ignore:{NO_NUMPY}", "-c", _BUILD], stdout=subprocess.PIPE)
     if done.returncode:
         raise BuildError("The native layer could not be built, so nothing was run.")
     with suppress(OSError):
@@ -93,11 +107,17 @@ def _fullest(timelines: Sequence[Sequence[tuple[float, int]]]) -> list[tuple[flo
 
 
 def run_on(
-    chip: Chip, command: Sequence[str], options: Options, interrupted: Sequence[int], watch: Callable[[bytes], None]
+    chip: Chip,
+    command: Sequence[str],
+    options: Options,
+    interrupted: Sequence[int],
+    watch: Callable[[bytes], None],
+    *,
+    every_doubt: bool,
 ) -> Run:
     with tempfile.TemporaryDirectory(prefix="npu-emu-check-", ignore_cleanup_errors=True) as name:
         folder, began = Path(name).absolute(), time.monotonic()
-        journal.Request(chip.profile.name, not options.stop_on_error, began).write(folder)
+        journal.Request(chip.profile.name, not options.stop_on_error, began, every_doubt).write(folder)
         variables = {"PYTHONUNBUFFERED": "1", **os.environ, "NPU_SOC": chip.spelling, config.CHECK_FOLDER: str(folder)}
         if options.transfer:
             variables["TORCH_TRANSFER_TO_NPU"] = "1"
@@ -132,11 +152,13 @@ def explain_unused(runs: Sequence[Run], *, transfer: bool) -> list[str]:
                 f"the command chose {', '.join(sorted(run.other_chips))} for itself, and what ran there is left out. "
                 "Remove its own NPU_SOC, npu_emu.activate() or npu_emu.use()."
             )
+        elif run.exit_code and not run.stopped and _NO_CUDA.search(run.output):
+            note = _MISSED_BY_TRANSFER if transfer else f"the command asked for CUDA, so {_ADD_TRANSFER}"
         elif run.used_npu or run.stopped:
             continue
+        elif run.failure:
+            note = "the command failed before it put a tensor on the npu. See whether it also fails without `check`."
         elif not run.processes:
-            if run.failure:
-                continue
             note = (
                 "no process of the command imported torch with the emulator on. Its Python needs npu-emu installed, "
                 f"and a launcher such as tox must pass on NPU_SOC and {config.CHECK_FOLDER}."
@@ -145,8 +167,8 @@ def explain_unused(runs: Sequence[Run], *, transfer: bool) -> list[str]:
             note = "the command never put a tensor on the npu. It must ask for the device 'npu' or 'cuda'."
         else:
             note = (
-                "the command never put a tensor on the npu. If it was written for CUDA, add --transfer, which sends "
-                "'cuda' to the npu as torch_npu's transfer_to_npu does. If for the CPU, give it the device 'npu'."
+                f"the command never put a tensor on the npu. If it was written for CUDA, {_ADD_TRANSFER} "
+                "If for the CPU, give it the device 'npu'."
             )
         notes.setdefault(note, []).append(run.soc)
     return [

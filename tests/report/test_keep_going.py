@@ -147,6 +147,12 @@ def test_a_finding_names_the_users_line_the_librarys_and_the_operands(going, tmp
     assert [text.partition(",")[0] for text in found.operands] == [f"self: float16[{size}]" for size in (1, 2, 3)]
 
 
+def test_code_that_was_made_from_a_string_has_the_line_of_its_caller(going):
+    generated = eval("lambda x: x.fmax(x)")
+    _, line = generated(torch.ones(1, device="npu")), this_line()
+    assert [(each.file, each.line) for each in going] == [(__file__, line)]
+
+
 def test_repeats_cost_no_memory_even_if_each_is_worded_anew(going):
     def repeat(numbers):
         for number in numbers:

@@ -118,6 +118,20 @@ def test_a_command_without_torch_is_no_pass(check):
     assert "no process of the command imported torch" in result.out and "Nothing was checked" in result.out
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
+def test_a_crash_for_want_of_cuda_is_explained_even_after_the_npu_was_used(check):
+    with pytest.raises((AssertionError, RuntimeError)) as caught:
+        torch.ones(1).cuda()
+    code = f"import pretend\nexit({str(caught.value)!r})"
+    assert "add --transfer" in check(code=code, status=1).out
+    assert "despite --transfer" in check("--transfer", status=1).out
+
+
+def test_a_crash_before_the_npu_is_not_blamed_on_cuda(check):
+    out = check(code="import no_such_module", status=1).out
+    assert "failed before it put a tensor on the npu" in out and "--transfer" not in out
+
+
 def test_cuda_code_is_pointed_at_transfer_and_runs_with_it(check):
     code = """
     import torch
@@ -189,6 +203,8 @@ def test_launchers(check, launcher, ranks):
         (["--soc", "951"], "Unknown SoC '951'"),
         (["--soc", ","], "--soc: The value is empty"),
         (["--fail-on", "errors"], "Did you mean 'error'?"),
+        (["--fail-on", ","], "--fail-on: The value is empty"),
+        (["--junit", "-", "--github"], "--github prints to standard output"),
         (["--timeout", "nan"], "--timeout: Expected a number of seconds"),
         (["--timeout", "0"], "above zero"),
         (["--html", "."], "--html: cannot write .: Is a directory"),
@@ -205,4 +221,5 @@ def test_misuse_is_named_before_anything_runs(check, flags, words):
 
 def test_a_missing_program_is_misuse(check):
     assert "check -- python train.py" in check(code="", command=["train.py"], status=2).err
+    assert "check -- env A=1 ..." in check(command=["A=1", "python"], status=2).err
     assert "Name a command" in check(command=[], status=2).err
