@@ -123,7 +123,7 @@ def _locate(plugin: object) -> tuple[manager.PluginInfo, tuple[object, ...]]:
 
 def _add_hook_problems(problems: _Problems, chip: str, spy: rules.Spy, examples: Sequence[runs.Example]) -> None:
     sessions.start()
-    profile, computed, checked = sessions.current().profile, set(), set()
+    profile, computed, checked = sessions.current().profile, set[str](), set[str]()
     problems.add(rules.kernel_problems(spy, computed), chip)
     problems.add(rules.rule_problems(spy, computed, checked), chip)
     problems.add(rules.guard_problems(spy), chip)
@@ -160,7 +160,8 @@ def check_plugin(
         name = info.name
         problems.add(["It implements no hook."] * (not info.hooks))
         for impl in manager.Plugins(extra).hook.npu_soc_profiles.get_hookimpls():
-            for path in (impl.function() or ()) if impl.plugin_name == name else ():
+            paths: Any = impl.function() if impl.plugin_name == name else None
+            for path in paths or ():
                 answers["npu_soc_profiles"] += 1
                 _add_profile_problems(problems, os.path.abspath(path), extra, sourced=True)
         chips = manager.catalog(extra).names() if socs is None else socs

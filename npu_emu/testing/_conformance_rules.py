@@ -158,9 +158,9 @@ def _rule_faults(hook: str, rule: Rule, op: Operator) -> Iterator[str]:
         yield from _strangers("factors", rule.arithmetic.factors, op, any_will_do=True)
     for position in set(rule.host_results or ()).difference(range(len(op.schema.returns))):
         yield f"host_results names result {position!r}, but there are {len(op.schema.returns)}"
-    for each in (rule, *filter(None, rule.checks.values())):
-        if each.confidence not in (None, *get_args(Confidence)):
-            yield f"confidence must be one of {', '.join(get_args(Confidence))}, not {each.confidence!r}"
+    for confidence in (rule.confidence, *(check.confidence for check in rule.checks.values() if check)):
+        if confidence not in (None, *get_args(Confidence)):
+            yield f"confidence must be one of {', '.join(get_args(Confidence))}, not {confidence!r}"
     for name, check in rule.checks.items():
         yield from (f"check {name!r}: {fault}" for fault in (_check_faults(check, op) if check else ()))
 

@@ -79,7 +79,7 @@ def _mark(item: pytest.Item, conditions: dict[str, list[_Condition]], own: Profi
     for each in conditions["xfail_soc"]:
         if each.holds(own):
             # Where the run keeps going, the chip's refusal is recorded and the test passes.
-            options = each.options | ({"strict": False} if findings.keep_going else {})
+            options: dict[str, Any] = each.options | ({"strict": False} if findings.keep_going else {})
             item.add_marker(pytest.mark.xfail(reason=each.reason, **options))
     return True
 
@@ -93,7 +93,7 @@ def apply(
     def chip_test(name: object) -> _Test:
         return remembered(name) if isinstance(name, str) else _chip_test(name, config.rootpath)
 
-    kept, dropped = [], []
+    kept, dropped = list[pytest.Item](), list[pytest.Item]()
     for item in items:
         conditions: dict[str, list[_Condition]] = {name: [] for name in MARKERS}
         for mark in (mark for mark in item.iter_markers() if mark.name in MARKERS):
