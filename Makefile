@@ -15,7 +15,7 @@ demo: $(VENV)/.demo-$(TORCH)
 
 test: $(VENV)/.dev-$(TORCH)
 	$(BIN)/npu-emu doctor
-	$(BIN)/tox
+	$(BIN)/tox run-parallel --parallel 2 --parallel-no-spinner
 
 sweep: $(VENV)/.dev-$(TORCH)
 	$(BIN)/tox -m sweep

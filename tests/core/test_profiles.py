@@ -169,9 +169,7 @@ def test_a_generated_profile_loads_or_fails_clearly(tmp_path_factory, keys):
     path = tmp_path_factory.getbasetemp() / "generated.yaml"
     path.write_text(yaml.safe_dump({"extends": "a2"} | keys, sort_keys=False))
     try:
-        profile = load(path)
+        with npu_emu.use(path) as profile:  # operators' names are checked only now, since that needs torch
+            assert torch.npu.device_count() == profile.devices
     except ProfileError as error:
         assert str(path) in str(error)
-    else:
-        with npu_emu.use(path):
-            assert torch.npu.device_count() == profile.devices
