@@ -43,6 +43,15 @@ def test_scatter_pa_kv_cache(sizes, dtype, mode):
     assert_equal(ours[2:4], wanted)
 
 
+def test_the_strips_of_each_head_may_have_an_axis_of_their_own():
+    key, slots = values(3, 2, 64, dtype=torch.int8), torch.tensor([5, 0, 2])
+    wanted = torch.zeros(2, 4, 2, 64, dtype=torch.int8)
+    caches = [in_strips(wanted).unflatten(1, (2, 2)).npu() for _ in range(2)]
+    wanted.flatten(0, 1)[slots] = key
+    torch_npu.npu_scatter_pa_kv_cache(key.npu(), key.npu(), *caches, slots.npu())
+    assert_equal([each.flatten(1, 2) for each in caches], [in_strips(wanted)] * 2)
+
+
 def test_one_cache_of_float8():
     with npu_emu.use("ascend950"):
         key, cache = (

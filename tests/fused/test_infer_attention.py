@@ -208,6 +208,19 @@ def test_the_output_can_be_quantised():
     assert (output.cpu() - expected).abs().max() < 0.501
 
 
+@pytest.mark.parametrize(("op", "prefix"), [(score, "dequant"), (torch_npu.npu_prompt_flash_attention, "deq")])
+def test_both_products_in_int8(op, prefix):
+    q, k, v = (torch.randint(-9, 9, (1, 2, tokens, 32), dtype=torch.int8) for tokens in (3, 7, 7))
+    first = torch_npu.npu_trans_quant_param(torch.tensor([1 / 16]).npu())
+    scales = {f"{prefix}_scale1": first, "quant_scale1": torch.tensor([127.0])}
+    with pytest.raises(RuntimeError, match="deqScale2 are required"):
+        in_bnsd(q, k, v, op, **scales)
+    output = in_bnsd(q, k, v, op, **scales, **{f"{prefix}_scale2": torch.tensor([0.5 / 127])})
+    output = output[0] if op is score else output
+    assert output.dtype == torch.float16
+    close(output, textbook(q, k, v, 0.2 / 16)[0] * 0.5, 0.05)
+
+
 @pytest.mark.parametrize(("suffix", "heads"), [("", "num_heads"), ("_v2", "num_query_heads")])
 def test_out_overloads_in_a_graph(suffix, heads):
     name, keywords = f"npu_fused_infer_attention_score{suffix}", {heads: 2, "input_layout": "BNSD"}
@@ -277,7 +290,7 @@ REFUSALS = {
     "lengths are required when PA": PAGES | {"actual_seq_lengths_kv": None},
     "blocksize can not be 0": PAGES | {"block_size": 0},
     "must be given together": {"query_rope": torch.zeros(2, 4, 3, 64).half()},
-    "quant_scale1 of .* is not emulated": {"quant_scale1": torch.ones(1)},
+    "must be null unless query is int8": {"quant_scale1": torch.ones(1)},
 }
 
 

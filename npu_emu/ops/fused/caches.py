@@ -42,7 +42,7 @@ def _nothing(*_: Any, **__: Any) -> None:
 
 def _pages(cache: Tensor, nz: bool) -> Tensor:
     """A view whose first axes are the block and the token within it."""
-    return _bits(cache.transpose(1, 2) if nz else cache)
+    return _bits(cache.movedim(-2, 1) if nz else cache)
 
 
 def _store(pages: Tensor, slots: Tensor, tokens: Tensor) -> None:

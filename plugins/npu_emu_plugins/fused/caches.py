@@ -16,14 +16,15 @@ _LATENT_MODES = ("Norm", "PA", "PA_BNSD", "PA_NZ", "PA_BLK_BNSD", "PA_BLK_NZ")
 
 def _holds_tokens(c: Contract, cache: str, tokens: str, *, nz: bool) -> None:
     same_dtype(c, tokens, cache)
-    rank(c, cache, 4, 4)
+    rank(c, cache, 4, 5 if nz else 4)  # the strips of each head may have an axis of their own
     found, token = list(c[cache].shape), list(c[tokens].shape[1:])
     if nz:
-        fits, wanted = found[1] * found[3] == math.prod(token), f"PA_NZ, [blocks, {math.prod(token)} / n, size, n]"
+        width = math.prod(token)
+        fits, wanted = math.prod(found[1:-2]) * found[-1] == width, f"PA_NZ, [blocks, {width} / n, size, n]"
     else:
         fits, wanted = found[2:] == token, f"Norm, [blocks, size, {', '.join(map(str, token))}]"
     c.require(fits, f"The shape of {cache} must be, in the cache mode {wanted}, but is {found}.", tiling=True)
-    strips = not nz or found[3] * c[cache].itemsize == _NZ_BYTES
+    strips = not nz or found[-1] * c[cache].itemsize == _NZ_BYTES
     c.doubt(strips, f"in the cache mode PA_NZ the last axis of {cache} holds {_NZ_BYTES} bytes.")
 
 

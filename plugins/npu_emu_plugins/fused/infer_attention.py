@@ -21,10 +21,8 @@ _LAYOUTS = {
     *("BSH", "BSND", "BNSD", "TND", "NTD", "NSD", "BNSD_BSND", "BSH_BNSD", "BSND_BNSD", "NTD_TND"),
     *("BSH_NBSD", "BSND_NBSD", "BNSD_NBSD", "TND_NTD"),
 }
-_FOR_QUANTISED_QUERIES = (
-    *("dequant_scale1", "deq_scale1", "quant_scale1", "dequant_scale2", "deq_scale2"),
-    *("dequant_scale_query", "quant_scale_p", "query_dtype", "dequant_scale_query_dtype"),
-)
+_FOR_QUANTISED_QUERIES = "dequant_scale_query", "quant_scale_p", "query_dtype", "dequant_scale_query_dtype"
+_PRODUCT_SCALES = ("dequant_scale1", "deq_scale1"), ("quant_scale1",), ("dequant_scale2", "deq_scale2")
 _RESERVED = (
     *("padding_mask", "key_rope_antiquant_scale", "dequant_scale_key_rope", "dequant_scale_key_rope_dtype"),
     *("query_rope_dtype", "key_rope_dtype", "key_shared_prefix_dtype", "value_shared_prefix_dtype"),
@@ -87,9 +85,24 @@ def _host_checks(c: Contract) -> None:
         c.check(value.dim() in (3, 4, 5), detail, code)
 
 
+def _product_scales(c: Contract) -> bool:
+    """Whether both products are of int8, with a scale after the first, before the second and after the second."""
+    query, scales = c["query"], [_first(c, *spellings) for spellings in _PRODUCT_SCALES]
+    given = [each for each in scales if each is not None]
+    if query.element_size() > 1:
+        planned(c, not given, "deqScale1, quantScale1 and deqScale2 must be null unless query is int8.")
+        c.emulated(not given, "quant_scale1 or a dequantisation scale of the products, without an int8 query,")
+        return False
+    plain = query.dtype == torch.int8 and "quant_scale1" in c.call.arguments and _first(c, "query_rope") is None
+    c.emulated(plain, f"a query of {query.dtype} in this form")
+    planned(c, len(given) == len(scales), "When query is int8, deqScale1, quantScale1 and deqScale2 are required.")
+    planned(c, all(each.numel() == 1 for each in given), "deqScale1, quantScale1 and deqScale2 are per tensor.")
+    planned(c, c["key"].dtype == query.dtype, "When query is int8, key and value must be int8.")
+    return True
+
+
 def _dtypes(c: Contract) -> None:
     query, key, value = c["query"], c["key"], c["value"]
-    c.emulated(query.element_size() > 1, f"a query of {query.dtype}")
     for name in (*_FOR_QUANTISED_QUERIES, *_RESERVED):
         c.emulated(_first(c, name) is None, name)
     c.listed_dtypes()
@@ -97,7 +110,9 @@ def _dtypes(c: Contract) -> None:
     scales = [_first(c, f"{name}_antiquant_scale", f"dequant_scale_{name}") for name in ("key", "value")]
     planned(c, (scales[0] is None) == (scales[1] is None), "the scales of key and value must be given together.")
     scaled = scales[0] is not None or _first(c, "antiquant_scale") is not None
-    if key.dtype in (*_HALF, torch.float32):
+    if _product_scales(c):
+        c.emulated(not scaled, "an antiquant scale with an int8 query")
+    elif key.dtype in (*_HALF, torch.float32):
         detail = f"query dtype {cann_name(query.dtype)} and key dtype {cann_name(key.dtype)} must be the same."
         planned(c, key.dtype == query.dtype, detail)
         c.doubt(not scaled, "antiquant scales are documented only for quantised keys and values.")
@@ -266,8 +281,9 @@ def _mask(c: Contract, call: _Call, mode: int) -> None:
 
 def _extras(c: Contract, call: _Call) -> None:
     if (pse := c["pse_shift"]) is not None:
-        fits = pse.dim() == 4 and pse.shape[1] == call.heads and pse.dtype == c["query"].dtype
-        planned(c, fits, "pse_shift must have the dtype of query and the shape [B or 1, Q_N, Q_S, KV_S].")
+        dtype = torch.float16 if c["query"].dtype == torch.int8 else c["query"].dtype
+        fits = pse.dim() == 4 and pse.shape[1] == call.heads and pse.dtype == dtype
+        planned(c, fits, f"pse_shift must have the dtype {cann_name(dtype)} and the shape [B or 1, Q_N, Q_S, KV_S].")
         _covers(c, call, "pseShift", pse)
     if (sink := _first(c, "learnable_sink")) is not None:
         planned(c, sink.shape == (call.heads,), f"the shape of learnable_sink must be [{call.heads}].")

@@ -74,6 +74,8 @@ class Attention:
     dropout: Dropout | None = None
     score_dtype: torch.dtype | None = None
     """A narrow dtype that the scores pass through, before and after scaling."""
+    weight_scale: float | None = None
+    """If given, the exponentials are multiplied by it and rounded to int8 before they weigh the values."""
 
     def __post_init__(self) -> None:
         self.dtype = wide(self.query.dtype)
@@ -134,6 +136,8 @@ class Attention:
             total[rows] = scores.sub_(maximum[rows]).exp_().sum(-1, keepdim=True)
             if (kept := self._kept(tile)) is not None:
                 scores *= kept
+            if self.weight_scale is not None:
+                scores.mul_(self.weight_scale).round_().clamp_(-128, 127)
             output[rows] = self._product(scores, self.value[tile.batches, :, tile.columns])
         if self.sink is not None:
             total += (self.sink.view(-1, 1, 1) - maximum).exp()
@@ -143,7 +147,7 @@ class Attention:
         """The result and each row's log-sum-exp, which is infinite for a row that sees nothing."""
         (_, _, rows, size), columns = self.query.shape, self.key.shape[2]
         causal = self.window.cuts(slice(0, rows), slice(0, columns))
-        extras = self.hidden, self.bias, self.by_distance, self.sink, self.dropout, self.score_dtype
+        extras = self.hidden, self.bias, self.by_distance, self.sink, self.dropout, self.score_dtype, self.weight_scale
         plain = all(each is None for each in extras) and size == self.value.shape[3] and self.scale > 0
         if plain and rows > 1 and columns and (not causal or self.window.is_top_left_causal(rows)):
             tensors = (each.contiguous() for each in (self.query, self.key, self.value))

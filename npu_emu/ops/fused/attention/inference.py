@@ -63,6 +63,9 @@ class Inference:
     value_dtype: int | None = None
     dequant_scale_key_dtype: int | None = None
     dequant_scale_value_dtype: int | None = None
+    dequant_scale1: Tensor | None = None
+    quant_scale1: Tensor | None = None
+    dequant_scale2: Tensor | None = None
     quant_offset2: Tensor | None = None
     out_dtype: int | None = None
     softmax_lse_flag: bool = False
@@ -167,6 +170,8 @@ class Inference:
         return masks.window(mode, height, width, self.pre_tokens, self.next_tokens), hidden
 
     def _rounded(self, output: Tensor) -> Tensor:
+        if self.dequant_scale2 is not None:
+            output = output * _number(self.dequant_scale2)
         if self.quant_scale2 is None:
             return output
         scale, offset = (
@@ -198,11 +203,12 @@ class Inference:
                     queries[place][None],
                     key[None],
                     value[None],
-                    self.scale,
+                    self.scale * _number(self.dequant_scale1),
                     *self._masking(sequence, rows, columns, earlier),
                     bias=None if self.pse_shift is None else self._table(self.pse_shift, sequence, rows, columns),
                     sink=self.learnable_sink,
                     score_dtype=self.score_dtype,
+                    weight_scale=None if self.quant_scale1 is None else _number(self.quant_scale1),
                 )
                 (attended,), (row_lse,) = problem.infer()
                 to_bnsd(output, self.output_layout, self.num_heads)[place] = self._rounded(attended)
@@ -210,6 +216,13 @@ class Inference:
                     to_bnsd(lse, "TND" if self.packed else "BNSD", self.num_heads)[place] = row_lse
             earlier += length(rows) ** 2
         return output, lse
+
+
+def _number(scale: Tensor | None) -> float:
+    """A scale for a whole tensor, which may be packed for the cube unit."""
+    if scale is None:
+        return 1.0
+    return float(scale if scale.is_floating_point() else narrow.unpack_scale(scale)[0])
 
 
 def _padded(lengths: Sequence[int] | None, count: int, size: int, padding: Tensor | None) -> list[slice]:

@@ -27,11 +27,14 @@ _V2_SPELLINGS = {
     "quant_offset_out": "quant_offset2",
     "return_softmax_lse": "softmax_lse_flag",
 }
+_PROMPT_SPELLINGS = {"scale_value": "scale", "deq_scale1": "dequant_scale1", "deq_scale2": "dequant_scale2"}
 _PRECISE = 10  # added to the prompt operator's sparse_mode, it asks for high precision
 
 
 def _score(call: Inference) -> tuple[Tensor, Tensor]:
-    """Always in high precision, and a query that sees no key gives zeros. Quantised queries are not emulated."""
+    """Always in high precision, and a query that sees no key gives zeros. Of quantised queries, only int8 with
+    `quant_scale1` is emulated; it is taken to scale the exponentials before they are normalised.
+    """
     return call.compute()
 
 
@@ -54,7 +57,7 @@ def _workspace(call: Inference) -> Tensor:
 
 
 def _prompt(call: Inference) -> Tensor:
-    """Keeps float16 scores in float16, as the chip does by default. Quantised queries are not emulated."""
+    """Keeps float16 scores in float16, as the chip does by default."""
     precise, call.sparse_mode = divmod(call.sparse_mode, _PRECISE)
     if call.query.dtype == torch.float16 and not (precise or call.packed) and call.pse_shift is None:
         call.score_dtype = torch.float16
@@ -62,7 +65,6 @@ def _prompt(call: Inference) -> Tensor:
 
 
 def _increment(call: Inference) -> Tensor:
-    """Quantised queries are not emulated."""
     return call.compute()[0]
 
 
@@ -79,7 +81,7 @@ for _op, _spellings in ("npu_fused_infer_attention_score", {}), ("npu_fused_infe
     _declare(f"{_op}.out", _spellings, _score_into, _targets)
     _declare(f"_{_op}_get_max_workspace", _spellings, _workspace, _workspace)
     _declare(f"_{_op}_infer_output", _spellings, Inference.blank_results, Inference.blank_results)
-_declare("npu_prompt_flash_attention", {"scale_value": "scale"}, _prompt, _blank_output)
+_declare("npu_prompt_flash_attention", _PROMPT_SPELLINGS, _prompt, _blank_output)
 _declare(
     "npu_incre_flash_attention",
     {"scale_value": "scale", "actual_seq_lengths": "actual_seq_lengths_kv"},
