@@ -35,3 +35,8 @@ def cpp_type(dtype: torch.dtype) -> str:
 def scalar_type(dtype: torch.dtype) -> str:
     """What `tensor.scalar_type()` prints, such as `Half`."""
     return torch.empty(0, dtype=dtype, device="cpu").type().removeprefix("torch.").removesuffix("Tensor")
+
+
+def number_type(number: complex) -> str:
+    """What `Scalar::type()` prints for a Python number, such as `Double`."""
+    return scalar_type({bool: torch.bool, int: torch.int64, float: torch.float64}.get(type(number), torch.complex128))

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch_npu
 
-from fused_formulas import assert_rounds_to, on_npu, ones
+from fused.support.formulas import assert_rounds_to, on_npu, ones
 
 HEADS, KV_HEADS, SIZE, BLOCK = 4, 2, 8, 4
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import npu_emu
-from fused_formulas import assert_rounds_to, check_fakes, on_npu, ones, shapes
+from fused.support.formulas import assert_rounds_to, check_fakes, on_npu, ones, shapes
 
 dtypes = st.sampled_from([torch.float16, torch.bfloat16, torch.float32, torch.int8])
 

@@ -7,7 +7,7 @@ import torch_npu
 from torch.nn import functional as F
 
 import npu_emu
-from fused_formulas import check_backward, check_fakes, check_formula, on_npu, ones
+from fused.support.formulas import check_backward, check_fakes, check_formula, on_npu, ones
 
 X = torch.randn(2, 3, 4, generator=torch.Generator().manual_seed(0))
 

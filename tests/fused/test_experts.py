@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import npu_emu
-from fused_support import check_fake
+from fused.support.fakes import check_fake
 from npu_emu.ops.fused import gating, routing
 
 few = settings(max_examples=20)

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import npu_emu
-from attention_support import band, close, lay, operands, textbook, triangle
-from fused_support import check_fake
+from fused.support.attention import band, close, lay, operands, textbook, triangle
+from fused.support.fakes import check_fake
 from npu_emu.ops.fused.attention import core
 from npu_emu.ops.fused.registry import OPERATORS
 from support import kinds

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import npu_emu
-from fused_support import check_fake
-from quantised_support import (
+from fused.support.fakes import check_fake
+from fused.support.formulas import ones
+from fused.support.quantised import (
     E4M3,
     E8M0,
     FLOAT4,
@@ -17,7 +18,6 @@ from quantised_support import (
     few,
     int4,
     mx,
-    ones,
     packed,
     sizes,
     steps,

@@ -5,7 +5,7 @@ import torch
 import torch_npu
 from torch.nn import functional as F
 
-from fused_formulas import assert_rounds_to, check_fakes, check_formula, on_npu, ones
+from fused.support.formulas import assert_rounds_to, check_fakes, check_formula, on_npu, ones
 
 
 def test_each_expert_serves_its_own_rows():

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import npu_emu
-from fused_support import check_fake
-from quantised_support import (
+from fused.support.fakes import check_fake
+from fused.support.formulas import ones
+from fused.support.quantised import (
     E4M3,
     E8M0,
     FLOAT4,
@@ -17,7 +18,6 @@ from quantised_support import (
     halves,
     int4,
     mx,
-    ones,
     packed,
     sizes,
     steps,

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import npu_emu
-from fused_formulas import check_backward, check_fakes, check_formula, floats, ones, shapes
+from fused.support.formulas import check_backward, check_fakes, check_formula, floats, ones, shapes
 from npu_emu.ops.fused import norms
 
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import npu_emu
-from fused_formulas import check_fakes, ones, shapes
+from fused.support.formulas import check_fakes, ones, shapes
 
 SCALARS = 0.5, 0.5, 0.1, 0.01, 0.9, 0.99, 1e-8
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import npu_emu
-from fused_formulas import check_backward, check_fakes, check_formula, floats, on_npu, ones, shapes
+from fused.support.formulas import check_backward, check_fakes, check_formula, floats, on_npu, ones, shapes
 
 MODES = ["half", "interleave", "quarter", "interleave-half"]
 

@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import npu_emu
-from fused_support import check_fake
+from fused.support.fakes import check_fake
+from fused.support.formulas import ones
+from fused.support.quantised import few, halves
 from npu_emu.ops.fused import narrow
-from quantised_support import few, halves, ones
 
 shapes = st.lists(st.integers(1, 4), min_size=1, max_size=3).map(tuple)
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)

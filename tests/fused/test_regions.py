@@ -5,7 +5,7 @@ import torch
 import torch_npu
 from torch.nn import functional as F
 
-from fused_formulas import assert_rounds_to, check_fakes, on_npu
+from fused.support.formulas import assert_rounds_to, check_fakes, on_npu
 
 
 @pytest.mark.parametrize("samples", [1, 0])

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import npu_emu
-from fused_formulas import check_backward, check_fakes, check_formula, floats, ones, shapes
+from fused.support.formulas import check_backward, check_fakes, check_formula, floats, ones, shapes
 
 reductions = st.sampled_from(["mean", "sum", "none"])
 

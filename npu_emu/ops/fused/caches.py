@@ -11,9 +11,8 @@ from torch import Tensor
 from npu_emu import findings
 from npu_emu.ops.fused.norms import root_mean_square_norm
 from npu_emu.ops.fused.positions import interleave_rope
-from npu_emu.ops.fused.precision import widened
+from npu_emu.ops.fused.precision import rounded, widened
 from npu_emu.ops.fused.registry import fused
-from npu_emu.ops.fused.rounding import rounded
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NZ_BYTES = 32

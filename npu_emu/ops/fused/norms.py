@@ -5,9 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from npu_emu.ops.fused.precision import widened
+from npu_emu.ops.fused.precision import rounded, widened
 from npu_emu.ops.fused.registry import fused
-from npu_emu.ops.fused.rounding import rounded
 
 
 def _axes(gamma: Tensor) -> list[int]:

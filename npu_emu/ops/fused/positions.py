@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_emu.ops.fused.precision import widened
+from npu_emu.ops.fused.precision import rounded, widened
 from npu_emu.ops.fused.registry import fused
-from npu_emu.ops.fused.rounding import rounded
 
 
 def _quarter_turn(x: Tensor, mode: str) -> Tensor:

@@ -1,10 +1,20 @@
-"""The precision in which fused operators compute."""
+"""The precision in which fused operators compute, and how they store what they have computed."""
 
 from __future__ import annotations
 
 import torch
+from torch import Tensor
 
 
-def widened(x: torch.Tensor) -> torch.Tensor:
-    """As float32, unless it is wider already."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """float32, unless the dtype is wider already."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(wide(x.dtype))
+
+
+def rounded(result: Tensor, like: Tensor) -> Tensor:
+    """The result as the chip stores it: contiguous, in the dtype of `like`."""
+    return result.to(like.dtype).contiguous()

@@ -44,13 +44,7 @@ def fused(
     """
 
     def register(kernel: _Function) -> _Function:
-        declared = Fused(
-            kernel,
-            tuple("input" if each == "self" else each for each in gradients),
-            tuple(differentiable),
-            backward,
-            fake,
-        )
+        declared = Fused(kernel, tuple(gradients), tuple(differentiable), backward, fake)
         OPERATORS.update({f"npu::{name}": declared for name in overloads})
         return kernel
 

@@ -22,7 +22,13 @@ def _constraints() -> dict[str, Constraints]:
 def _judge(constraints: Constraints, profile: Profile, settings: Settings, call: Call) -> None:
     contract = Contract(call, profile, settings, constraints.kernel)
     contract.tensors_given(constraints.optional)
-    constraints.judge(contract)
+    try:
+        constraints.judge(contract)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        if contract.breach is None:
+            raise
+        # Later conditions rely on the breached one, so the call makes no sense on any chip.
+        call.refuse(contract.breach)
     contract.listed_dtypes()
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -26,9 +26,15 @@ class Contract:
     settings: Settings
     kernel: str
     """The aclnn kernel that errors name. Constraints may change it."""
+    breach: Exception | None = None
+    """The first error that was only noted, because the operator is not documented for the chip."""
 
     def __getitem__(self, name: str) -> Any:
-        return self.call["input" if name == "self" else name]
+        return self.call[name]
+
+    def first(self, *spellings: str) -> Any:
+        """The argument under whichever of these names the operator has for it, or `None`."""
+        return next((self[name] for name in spellings if name in self.call.arguments), None)
 
     def fact(self, name: str, default: str = "") -> str:
         """The value of one of this operator's facts on this chip."""
@@ -47,11 +53,12 @@ class Contract:
         """
         if holds:
             return
-        if not _facts.is_documented(self.profile, self.call.op):
-            self.doubt(False, detail)
-            return
         status, prefix = (_TILING_FAILED, "EZ9999") if tiling else (_PARAMETER_INVALID, _EZ1001)
-        self.call.refuse(acl_error(f"call {self.kernel} failed", status, f"{prefix}: {detail}"))
+        error = acl_error(f"call {self.kernel} failed", status, f"{prefix}: {detail}")
+        if _facts.is_documented(self.profile, self.call.op):
+            self.call.refuse(error)
+        self.breach = self.breach or error
+        self.doubt(False, detail)
 
     def doubt(self, holds: object, detail: str) -> None:
         """A condition with weak evidence: the call runs, and leaves an `unverified` finding."""
@@ -85,12 +92,14 @@ class Contract:
                 complain(False, _dtype_complaint(tensor.dtype, listed.parameter, listed.dtypes))
 
 
+def unlisted_dtype(parameter: str, found: object, allowed: Iterable[object]) -> str:
+    """CANN's complaint, given its names of the dtypes."""
+    listed = "".join(f"{each}," for each in allowed)
+    return f"Tensor {parameter} not implemented for {found}, should be in dtype support list [{listed}]."
+
+
 def _dtype_complaint(dtype: torch.dtype, parameter: str, allowed: Collection[torch.dtype]) -> str:
-    listed = "".join(f"{cann_name(each) or each}," for each in allowed)
-    return (
-        f"Tensor {parameter} not implemented for {cann_name(dtype) or dtype}, "
-        f"should be in dtype support list [{listed}]."
-    )
+    return unlisted_dtype(parameter, cann_name(dtype) or dtype, (cann_name(each) or each for each in allowed))
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from npu_emu_plugins.dtypes.tables import cann_name
 
-from ._contract import Contract
+from ._contract import Contract, unlisted_dtype
 
 MAX_INNER = 65535
+NPU_INT4 = 285
+HALVES = ("FLOAT16", "BFLOAT16")
 PACKED_SCALES = ("UINT64", "INT64")
 FOUR_BITS = ("INT4", "FLOAT4_E2M1", "FLOAT4_E1M2")
 
@@ -47,11 +49,7 @@ def require_kind(c: Contract, name: str | None, parameter: str, allowed: Sequenc
     """CANN's dtype check. `allowed` may be the name of a fact that lists them; without that fact, anything goes."""
     listed = c.fact(allowed).split() if isinstance(allowed, str) else allowed
     if name is not None and listed and name not in listed:
-        c.require(
-            False,
-            f"Tensor {parameter} not implemented for DT_{name}, should be in dtype support list "
-            f"[{''.join(f'DT_{each},' for each in listed)}].",
-        )
+        c.require(False, unlisted_dtype(parameter, f"DT_{name}", (f"DT_{each}" for each in listed)))
 
 
 def is_nz(tensor: Tensor) -> bool:

@@ -8,9 +8,10 @@ import torch
 
 from ._agreement import rank, same_dtype, shape
 from ._contract import Contract, constraints
+from ._narrow import is_nz
 
 _SCATTER = "Ascend/op-plugin: torch_npu-npu_scatter_pa_kv_cache.md"
-_FRACTAL_NZ, _NZ_BYTES = 29, 32
+_NZ_BYTES = 32
 _LATENT_MODES = ("Norm", "PA", "PA_BNSD", "PA_NZ", "PA_BLK_BNSD", "PA_BLK_NZ")
 
 
@@ -71,7 +72,7 @@ def scatter_pa_cache(c: Contract) -> None:
 )
 def gather_pa_kv_cache(c: Contract) -> None:
     """caches shaped as their format says, results in their dtypes, and a row of the table for each sequence"""
-    nz = torch.ops.npu.get_npu_format(c["key_cache"]) == _FRACTAL_NZ
+    nz = is_nz(c["key_cache"])
     for name in ("key", "value"):
         _holds_tokens(c, f"{name}_cache", name, nz=nz)
         # The kernel sees shapes but no formats.

@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 
 from npu_emu.api import ErrorCode
+from npu_emu_plugins._dtypes import number_type
 
 from ._agreement import same_dtype, shape
 from ._contract import Contract, constraints
 
 _LEGACY = "Ascend/op-plugin: op_plugin/ops/aclops"
 _FLOATS = torch.float16, torch.float32
-_SCALAR_TYPES = {bool: "Bool", int: "Long", float: "Double"}
 
 
 @constraints("npu_reshape", "npu_reshape.out", kernel="Reshape", source=_LEGACY, advice="Use Tensor.reshape.")
@@ -41,7 +41,7 @@ def one_hot(c: Contract) -> None:
     """where the values decide the dtype, both are of one kind, and num_classes is an axis of the result"""
     c.emulated(c["depth"] >= 0, "A negative depth")
     if c.fact("typed_by_values") == "yes":
-        on, off = (_SCALAR_TYPES.get(type(c[name])) for name in ("on_value", "off_value"))
+        on, off = (number_type(c[name]) for name in ("on_value", "off_value"))
         c.check(on == off, f"on_value and off_value must have the same dtype, but got {on} and {off}", ErrorCode.TYPE)
         c.check(c["num_classes"] >= -1, "NPU error: num_classes cannot be less than -1")
         most = c["input"].dim()
@@ -64,7 +64,7 @@ def masked_fill_range(c: Contract) -> None:
 
 @constraints("npu_sign_bits_pack", kernel="SignBitsPack", source=_LEGACY)
 def sign_bits_pack(c: Contract) -> None:
-    """a vector of float16 or float32, whose bytes divide into `size` rows"""
+    """a vector of float16 or float32, whose bytes divide into size rows"""
     x, size = c["input"], c["size"]
     c.check(x.dim() == 1, "input must be one-dimensional")
     c.check(x.dtype in _FLOATS, "all only supports torch.float16 and torch.float32 dtypes", ErrorCode.TYPE)
@@ -73,7 +73,7 @@ def sign_bits_pack(c: Contract) -> None:
 
 @constraints("npu_sign_bits_unpack", kernel="SignBitsUnpack", source=_LEGACY)
 def sign_bits_unpack(c: Contract) -> None:
-    """a vector of uint8, whose bits divide into `size` rows of float16 or float32"""
+    """a vector of uint8, whose bits divide into size rows of float16 or float32"""
     x, size = c["input"], c["size"]
     c.check(x.dim() == 1, "input value should be a 1-dimensional tensor")
     c.check(x.dtype == torch.uint8, "sign_bits_unpack input only supports torch.uint8 ", ErrorCode.TYPE)

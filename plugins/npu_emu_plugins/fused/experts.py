@@ -9,10 +9,10 @@ from npu_emu_plugins._dtypes import scalar_type
 
 from ._agreement import shape
 from ._contract import Contract, constraints
+from ._narrow import NPU_INT4
 
 _FLOATS = (torch.float16, torch.float32, torch.bfloat16)
 _INDICES = (torch.int32, torch.int64)
-_INT4 = 285
 
 
 def _source(kernel: str, folder: str) -> str:
@@ -34,7 +34,7 @@ def _few_experts_each(c: Contract, per_token: int) -> None:
     source="Ascend/op-plugin: op_plugin/utils/KernelNpuOutputSize.cpp; hicann/ops-transformer: moe/moe_token_permute",
 )
 def token_permute(c: Contract) -> None:
-    """A matrix of tokens, a row of indices for each, and no `padded_mode`."""
+    """a matrix of tokens, a row of indices for each, and no padded_mode"""
     tokens, indices = c["tokens"], c["indices"]
     c.check(tokens.dim() == 2, f"The dims of input tokens should be 2 dimensional, but got {tokens.dim()}-dimensional.")
     c.check(
@@ -51,7 +51,7 @@ def token_permute(c: Contract) -> None:
     "npu_moe_token_unpermute", kernel="aclnnMoeTokenUnpermute", source=_source("MoeTokenUnp", "moe_token_unpermute")
 )
 def token_unpermute(c: Contract) -> None:
-    """A matrix of tokens, one int32 index for each of `probs`, and no `padded_mode`."""
+    """a matrix of tokens, one int32 index for each of probs, and no padded_mode"""
     for name, rank in (("probs", 2), ("permuted_tokens", 2), ("sorted_indices", 1)):
         if (tensor := c[name]) is not None:
             text = f"The dims of input {name} should be {rank} dimensional, but got {tensor.dim()}-dimensional."
@@ -71,7 +71,7 @@ def token_unpermute(c: Contract) -> None:
     source=_source("MoeFinalizeRoutingV2", "moe_finalize_routing_v2"),
 )
 def finalize_routing(c: Contract) -> None:
-    """Shapes that agree on the rows, the experts and the width."""
+    """shapes that agree on the rows, the experts and the width"""
     rows, places, scales = c["expanded_permuted_rows"], c["expanded_src_to_dst_row"], c["scales"]
     _one_of(c, "drop_pad_mode", 0, 1, 2, 3)
     rank = 2 + (c["drop_pad_mode"] or 0) % 2
@@ -101,7 +101,7 @@ def finalize_routing(c: Contract) -> None:
     source="Ascend/op-plugin: docs/zh/custom_APIs/torch_npu/torch_npu-npu_moe_compute_expert_tokens.md",
 )
 def compute_expert_tokens(c: Contract) -> None:
-    """A vector of int32 expert numbers."""
+    """a vector of int32 expert numbers"""
     c.require(c["sorted_expert_for_source_row"].dim() == 1, "sortedExperts should be 1D.", tiling=True)
 
 
@@ -127,7 +127,7 @@ def _check_hash(c: Contract) -> None:
 
 @constraints("npu_moe_gating_top_k", kernel="aclnnMoeGatingTopK", source=_source("MoeGatingTopKK", "moe_gating_top_k"))
 def gating_top_k(c: Contract) -> None:
-    """Up to 2048 experts in equal groups, of which those kept hold at least `k`."""
+    """up to 2048 experts in equal groups, of which those kept hold at least k"""
     x, bias, k, groups, kept = c["x"], c["bias"], c["k"], c["group_count"], c["k_group"]
     c.check(x.dim() == 2, "The x should be 2D", None)
     _check_float(c, None, "、")
@@ -156,7 +156,7 @@ def gating_top_k(c: Contract) -> None:
     source=_source("MoeGatingTopKSoftmax", "moe_gating_top_k_softmax"),
 )
 def gating_top_k_softmax(c: Contract) -> None:
-    """Two or three dimensions, and `k` of at most 1024."""
+    """two or three dimensions, and k of at most 1024"""
     x, finished, k = c["x"], c["finished"], c["k"]
     second = "renorm" in c.call.arguments  # the second version words the same checks differently
     its = "'s shape" * second
@@ -184,7 +184,7 @@ def _check_int4(c: Contract) -> None:
     c.check(c["offset"] is None, f"{name} does not support offset.")
     c.check(x.shape[1] % 2 == 0, f"{name} requires the hidden size of x to be even.")
     text = "The optional parameter x_dtype must be torch_npu.int4 or None when quant_mode=13."
-    c.check(c["x_dtype"] in (None, _INT4), text)
+    c.check(c["x_dtype"] in (None, NPU_INT4), text)
     if scale is not None:
         c.check(scale.dtype == torch.float32, f"The scale dtype must be float32 in {name}.", ErrorCode.TYPE)
         c.check(scale.dim() == 2, f"The scale shape supports only 2D in {name}.")
@@ -214,14 +214,14 @@ def _check_quantization(c: Contract, active: int) -> None:
     source=_source("MoeInitRoutingV2", "moe_init_routing_v3"),
 )
 def init_routing_v2(c: Contract) -> None:
-    """int32 experts for each row, a range within `expert_num`, and the chip's quantisation modes."""
+    """int32 experts for each row, a range within expert_num, and the chip's quantisation modes"""
     x, experts, mode = c["x"], c["expert_num"], c["quant_mode"]
     for name in ("x", "expert_idx"):
         c.check(c[name].dim() == 2, f"The {name} should be 2-Dimension, current is {c[name].dim()}-Dimension.")
     span = c["active_expert_range"] or [0, experts]
     c.check(len(span) == 2, f"The length of list active_expert_range should be 2, current is {len(span)}.")
     text = "INT4 dynamic quantization uses quant_mode=13. quant_mode=1 only supports INT8 dynamic quantization."
-    c.check(mode != 1 or c["x_dtype"] != _INT4, text)
+    c.check(mode != 1 or c["x_dtype"] != NPU_INT4, text)
     if mode == 13:
         _check_int4(c)
     active = span[1] - span[0]

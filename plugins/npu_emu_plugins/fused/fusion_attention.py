@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from npu_emu.api import ErrorCode
@@ -20,10 +18,6 @@ _LAYOUTS = "BSH", "SBH", "BNSD", "BSND", "TND"
 _VERSIONS = "", "_v2", "_v3"
 _ON_HOST = {"actual_seq_qlen", "actual_seq_kvlen", "seed", "offset"}
 _ALIBI_ROWS, _COMPRESSED_PREFIX = 1024, (3072, 2048)
-
-
-def _optional(c: Contract, name: str) -> Any:
-    return c.call.arguments.get(name)
 
 
 def _ends(c: Contract, name: str) -> list[int]:
@@ -144,9 +138,7 @@ def _mask(c: Contract, layout: str, heads: int, lengths: list[tuple[int, int]]) 
 
 def _window(c: Contract, layout: str, lengths: list[tuple[int, int]]) -> None:
     mode = c["sparse_mode"]
-    before, after = (
-        c.call.arguments.get(f"{side}_tockens", _optional(c, f"{side}_tokens")) for side in ("pre", "next")
-    )
+    before, after = (c.first(f"{side}_tockens", f"{side}_tokens") for side in ("pre", "next"))
     live = [pair for pair in lengths if all(pair)] or lengths
     if mode in (0, 4):
         detail = f"PreTokens[{before}] and nextTokens[{after}] config error, there is no valid data block."
@@ -177,7 +169,7 @@ def _window(c: Contract, layout: str, lengths: list[tuple[int, int]]) -> None:
 def _pse(c: Contract, layout: str, heads: int, lengths: list[tuple[int, int]]) -> None:
     pse, batches, (rows, columns) = c["pse"], len(lengths), map(max, zip(*lengths, strict=True))
     shape, given = tuple(pse.shape), cann_name(pse.dtype)
-    if _optional(c, "pse_type") in (2, 3):
+    if c.first("pse_type") in (2, 3):
         detail = f"The data type {given} of pse is not invalid in pse type 2 or 3 mode, It must be float32"
         c.require(pse.dtype == torch.float32, detail)
         planned(c, shape in ((heads,), (batches, heads)), "pse inner mode, unsupported pse shape")
@@ -203,13 +195,13 @@ def _pse(c: Contract, layout: str, heads: int, lengths: list[tuple[int, int]]) -
 def _extras(c: Contract, layout: str, heads: int, lengths: list[tuple[int, int]]) -> None:
     if (sink := c["sink"]) is not None:
         planned(c, sink.shape == (heads,), f"the shape of sink must be [{heads}], but got {list(sink.shape)}.")
-    if (bits := _optional(c, "dropout_mask")) is not None:
+    if (bits := c.first("dropout_mask")) is not None:
         detail = f"invalid dropMask dtype[{cann_name(bits.dtype)}], only support uint8."
         planned(c, bits.dtype == torch.uint8, detail)
         needed = -(-heads * sum(a * b for a, b in lengths) // 8)
         detail = f"Input dropMask shapeSize is invalid, it should not be less than {needed}, but got {bits.numel()}"
         planned(c, bits.numel() >= needed, detail)
-    ropes = [_optional(c, name) for name in ("query_rope", "key_rope")]
+    ropes = [c.first(name) for name in ("query_rope", "key_rope")]
     c.require((ropes[0] is None) == (ropes[1] is None), "query_rope and key_rope must be given together.")
     c.doubt(ropes[0] is None or layout == "TND", "only support query_rope and key_rope as input for layout TND.")
 
@@ -220,7 +212,7 @@ def _contract(c: Contract, packed_kernel: str, *tensors: str) -> bool:
     layout, heads = c["input_layout"].upper(), c["head_num"]
     c.kernel = c.fact("kernel", packed_kernel if layout == "TND" else c.kernel)
     c.emulated(c["padding_mask"] is None, "padding_mask, which torch_npu documents as unsupported,")
-    planned(c, _optional(c, "pse_type") in (None, 0, 1, 2, 3), "pseType value is out of range")
+    planned(c, c.first("pse_type") in (None, 0, 1, 2, 3), "pseType value is out of range")
     if (operands := _operands(c, layout)) is None:
         return False
     lengths = _lengths(c, layout, *operands)
@@ -238,7 +230,7 @@ def _contract(c: Contract, packed_kernel: str, *tensors: str) -> bool:
 
 @constraints(*(f"npu_fusion_attention{each}" for each in _VERSIONS), kernel="aclnnFlashAttentionScore", source=_SOURCE)
 def fusion_attention(c: Contract) -> None:
-    """layouts, head counts and sizes, sequence lengths, and the mask and `pse` that each sparse mode takes"""
+    """layouts, head counts and sizes, sequence lengths, and the mask and pse that each sparse mode takes"""
     _contract(c, "aclnnFlashAttentionVarLenScore")
 
 
@@ -267,5 +259,5 @@ def fusion_attention_grad(c: Contract) -> None:
     source="Ascend/op-plugin: op_plugin/ops/opapi/DropoutGenMaskKernelNpuOpApi.cpp",
 )
 def dropout_gen_mask(c: Contract) -> None:
-    """`p` is a probability"""
+    """p is a probability"""
     c.check(0 <= c["p"] <= 1, f"dropout probability has to be between 0 and 1, but got {c['p']:g}", ErrorCode.VALUE)

@@ -11,6 +11,7 @@ from npu_emu.api import ErrorCode
 
 from ._contract import Contract, constraints
 from ._narrow import (
+    HALVES,
     MAX_INNER,
     PACKED_SCALES,
     covers,
@@ -29,8 +30,7 @@ _SOURCE = (
     "hicann/ops-transformer: gmm/grouped_matmul (aclnn_grouped_matmul.cpp, docs/aclnnGroupedMatmulV5.md)"
 )
 _UNGROUPED, _BY_ROWS, _BY_DEPTH = -1, 0, 2
-_HALVES = ("FLOAT16", "BFLOAT16")
-_FLOATS = (*_HALVES, "FLOAT")
+_FLOATS = (*HALVES, "FLOAT")
 _MAX_GROUPS = 1024
 _BY_GROUP = ("bias", "scale", "offset", "antiquant_scale", "antiquant_offset")
 
@@ -39,14 +39,10 @@ def _first(c: Contract, name: str) -> Tensor | None:
     return c[name][0] if c[name] and c[name][0].numel() else None
 
 
-def _code(c: Contract, name: str) -> int | None:
-    return c.call.arguments.get(f"{name}_dtype")
-
-
 def _kinds(c: Contract) -> tuple[str, str]:
     x, weight = c["x"][0], c["weight"][0]
-    left = factor_kind(x, _code(c, "x"), quantised=False)
-    return left, factor_kind(weight, _code(c, "weight"), quantised=weight.dtype != x.dtype)
+    left = factor_kind(x, c.first("x_dtype"), quantised=False)
+    return left, factor_kind(weight, c.first("weight_dtype"), quantised=weight.dtype != x.dtype)
 
 
 def _counts(c: Contract, weights: int, groups: int) -> None:
@@ -77,16 +73,16 @@ def _absent(c: Contract, case: str, *names: str) -> None:
 def _integer_dtypes(c: Contract, out: str) -> None:
     scale = kind_of(_first(c, "scale"))
     _absent(c, "quant", "offset")
-    require_kind(c, out, "y", ("INT8", *_HALVES, "INT32"))
+    require_kind(c, out, "y", ("INT8", *HALVES, "INT32"))
     require_kind(c, kind_of(_first(c, "bias")), "bias", "bias for INT8")
     c.require(
-        not c["act_type"] or out in _HALVES, "quant case with output dtype int8 or int32 dose not support activation."
+        not c["act_type"] or out in HALVES, "quant case with output dtype int8 or int32 dose not support activation."
     )
     if out == "INT32":
         return
     c.require(scale, "GMM: scale must not be nullptr in quant, but now is nullptr.")
     usual = scale in {"INT8": PACKED_SCALES, "BFLOAT16": ("BFLOAT16",), "FLOAT16": ("FLOAT",)}.get(out, ())
-    newer = out in _HALVES and scale in (*PACKED_SCALES, "FLOAT")
+    newer = out in HALVES and scale in (*PACKED_SCALES, "FLOAT")
     text = (
         "per-channel quant case only supports scale with data type int64/uint64 when output is int8, or data type "
         "bfloat16 when output is bfloat16, or data type float32 when output is float16, but scale[0] has data type "
@@ -131,13 +127,13 @@ def _dtypes(c: Contract, group_type: int) -> None:
 def _quantised_dtypes(c: Contract, left: str, right: str, out: str) -> None:
     for name in ("scale", "per_token_scale"):
         if (scale := _first(c, name)) is not None:
-            mx = kind_of(scale, _code(c, name)) == "FLOAT8_E8M0"
+            mx = kind_of(scale, c.first(f"{name}_dtype")) == "FLOAT8_E8M0"
             c.require(mx == (scale.element_size() == 1), f"GMM: a {name} of one byte, and no other, is FLOAT8_E8M0.")
-    tokens = kind_of(_first(c, "per_token_scale"), _code(c, "per_token_scale"))
+    tokens = kind_of(_first(c, "per_token_scale"), c.first("per_token_scale_dtype"))
     require_kind(c, tokens, "perTokenScale", ("FLOAT",) if left.startswith("INT") else ("FLOAT", "FLOAT8_E8M0"))
     if left == right == "INT8":
         return _integer_dtypes(c, out)
-    require_kind(c, out, "y", _HALVES if left.startswith("INT") else _FLOATS)
+    require_kind(c, out, "y", HALVES if left.startswith("INT") else _FLOATS)
     c.require(
         _first(c, "scale") is not None or _first(c, "antiquant_scale") is not None, "GMM: scale must not be null."
     )
@@ -260,8 +256,8 @@ def _group_tensor(c: Contract, listed: Tensor, weights: int) -> None:
 
 
 @constraints("npu_grouped_matmul", kernel="aclnnGroupedMatmulV5", source=_SOURCE)
-def _grouped_matmul(c: Contract) -> None:
-    """An explicit `group_type`, an int64 `group_list`, and the chip's dtype combinations, ranks and transposes."""
+def grouped_matmul(c: Contract) -> None:
+    """an explicit group_type, an int64 group_list, and the chip's dtype combinations, ranks and transposes"""
     group_type, listed, xs, weights = c["group_type"], c["group_list"], c["x"], c["weight"]
     c.check(group_type is not None, "Requires manual passing group_type, current is None.", ErrorCode.VALUE)
     c.check(
@@ -310,8 +306,8 @@ def _grouped_matmul(c: Contract) -> None:
 
 
 @constraints("npu_grouped_matmul.List", kernel="aclnnGroupedMatmul", source=_SOURCE)
-def _grouped_matmul_by_list(c: Contract) -> None:
-    """With a Python list, `group_list` holds running totals and each weight is a matrix of its own."""
+def grouped_matmul_by_list(c: Contract) -> None:
+    """with a Python list, group_list holds running totals and each weight is a matrix of its own"""
     ends, xs = c["group_list"] or [], c["x"]
     _counts(c, len(c["weight"]), len(ends))
     for index, (start, end) in enumerate(pairwise([0, *ends])):
@@ -342,8 +338,8 @@ def _grouped_matmul_by_list(c: Contract) -> None:
     kernel="aclnnGroupedMatmulSwigluQuantV2",
     source="Ascend/op-plugin: op_plugin/ops/opapi/GroupedMatmulSwigluQuantV2NpuOpapi.cpp, and the operator's page",
 )
-def _grouped_matmul_swiglu_quant(c: Contract) -> None:
-    """Quantised factors with their scales, an int64 `group_list`, and no bias."""
+def grouped_matmul_swiglu_quant(c: Contract) -> None:
+    """quantised factors with their scales, an int64 group_list, and no bias"""
     x, weights, scales, listed = c["x"], c["weight"], c["weight_scale"], c["group_list"]
     for name in ("weight", "weight_scale"):
         c.check(c[name], f"The size of {name} should be greater than 0, current size is 0")

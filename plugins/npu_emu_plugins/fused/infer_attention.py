@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from npu_emu.api import ErrorCode
@@ -31,24 +29,19 @@ _HALF = torch.float16, torch.bfloat16
 _TREE, _PRECISE = 9, 10
 
 
-def _first(c: Contract, *spellings: str) -> Any:
-    """The argument under whichever of these names the operator has for it, or `None`."""
-    return next((c[name] for name in spellings if name in c.call.arguments), None)
-
-
 class _Call:
     """The sizes of a call whose tensors have the ranks of their layouts."""
 
     def __init__(self, c: Contract) -> None:
-        self.layout, self.table = c["input_layout"].partition("_")[0], _first(c, "block_table")
-        self.packed, self.rope = "T" in self.layout, _first(c, "query_rope") is not None
-        self.heads = _first(c, "num_heads", "num_query_heads")
+        self.layout, self.table = c["input_layout"].partition("_")[0], c.first("block_table")
+        self.packed, self.rope = "T" in self.layout, c.first("query_rope") is not None
+        self.heads = c.first("num_heads", "num_query_heads")
         self.kv_heads = c["num_key_value_heads"] or self.heads
         self.query = sizes(c["query"], self.layout, self.heads)
         self.key, self.value = self.stored(c["key"]), self.stored(c["value"])
         self.decodes = self.query.tokens == 1 and not self.packed
-        self.query_lengths = list(_first(c, "actual_seq_lengths", "actual_seq_qlen") or ())
-        self.key_lengths = list(_first(c, "actual_seq_lengths_kv", "actual_seq_kvlen", "actual_seq_lengths") or ())
+        self.query_lengths = list(c.first("actual_seq_lengths", "actual_seq_qlen") or ())
+        self.key_lengths = list(c.first("actual_seq_lengths_kv", "actual_seq_kvlen", "actual_seq_lengths") or ())
         self.sequences = len(self.query_lengths) if self.packed else self.query.batches
         self.capacity = self.key.tokens * (1 if self.table is None else self.table.shape[-1])
 
@@ -67,7 +60,7 @@ class _Call:
 
 
 def _host_checks(c: Contract) -> None:
-    heads, layout, query, value = _first(c, "num_heads", "num_query_heads"), c["input_layout"], c["query"], c["value"]
+    heads, layout, query, value = c.first("num_heads", "num_query_heads"), c["input_layout"], c["query"], c["value"]
     code = ErrorCode.VALUE
     c.check(heads > 0, f"num_heads should be greater than 0, but the actual value is{heads}", code)
     c.check(
@@ -87,13 +80,13 @@ def _host_checks(c: Contract) -> None:
 
 def _product_scales(c: Contract) -> bool:
     """Whether both products are of int8, with a scale after the first, before the second and after the second."""
-    query, scales = c["query"], [_first(c, *spellings) for spellings in _PRODUCT_SCALES]
+    query, scales = c["query"], [c.first(*spellings) for spellings in _PRODUCT_SCALES]
     given = [each for each in scales if each is not None]
     if query.element_size() > 1:
         planned(c, not given, "deqScale1, quantScale1 and deqScale2 must be null unless query is int8.")
         c.emulated(not given, "quant_scale1 or a dequantisation scale of the products, without an int8 query,")
         return False
-    plain = query.dtype == torch.int8 and "quant_scale1" in c.call.arguments and _first(c, "query_rope") is None
+    plain = query.dtype == torch.int8 and "quant_scale1" in c.call.arguments and c.first("query_rope") is None
     c.emulated(plain, f"a query of {query.dtype} in this form")
     planned(c, len(given) == len(scales), "When query is int8, deqScale1, quantScale1 and deqScale2 are required.")
     planned(c, all(each.numel() == 1 for each in given), "deqScale1, quantScale1 and deqScale2 are per tensor.")
@@ -104,12 +97,12 @@ def _product_scales(c: Contract) -> bool:
 def _dtypes(c: Contract) -> None:
     query, key, value = c["query"], c["key"], c["value"]
     for name in (*_FOR_QUANTISED_QUERIES, *_RESERVED):
-        c.emulated(_first(c, name) is None, name)
+        c.emulated(c.first(name) is None, name)
     c.listed_dtypes()
     planned(c, key.dtype == value.dtype, "key and value must have the same dtype.")
-    scales = [_first(c, f"{name}_antiquant_scale", f"dequant_scale_{name}") for name in ("key", "value")]
+    scales = [c.first(f"{name}_antiquant_scale", f"dequant_scale_{name}") for name in ("key", "value")]
     planned(c, (scales[0] is None) == (scales[1] is None), "the scales of key and value must be given together.")
-    scaled = scales[0] is not None or _first(c, "antiquant_scale") is not None
+    scaled = scales[0] is not None or c.first("antiquant_scale") is not None
     if _product_scales(c):
         c.emulated(not scaled, "an antiquant scale with an int8 query")
     elif key.dtype in (*_HALF, torch.float32):
@@ -119,9 +112,9 @@ def _dtypes(c: Contract) -> None:
     else:
         planned(c, scaled, f"key and value of {cann_name(key.dtype) or key.dtype} need antiquant scales.")
     for name in "key", "value":
-        mode = _first(c, f"{name}_antiquant_mode", f"{name}_quant_mode") or 0
+        mode = c.first(f"{name}_antiquant_mode", f"{name}_quant_mode") or 0
         c.emulated(not scaled or 0 <= mode <= 6, f"the quantisation mode {mode}")
-    scale, offset = (_first(c, f"quant_{name}2", f"quant_{name}_out") for name in ("scale", "offset"))
+    scale, offset = (c.first(f"quant_{name}2", f"quant_{name}_out") for name in ("scale", "offset"))
     if offset is not None:
         same = scale is not None and (scale.shape, scale.dtype) == (offset.shape, offset.dtype)
         planned(c, same, "the output's quantisation offset needs a scale of the same shape and dtype.")
@@ -153,7 +146,7 @@ def _heads(c: Contract, call: _Call) -> None:
 
 
 def _rope(c: Contract, call: _Call) -> None:
-    query, key = _first(c, "query_rope"), _first(c, "key_rope")
+    query, key = c.first("query_rope"), c.first("key_rope")
     if (
         not planned(c, (query is None) == (key is None), "query_rope and key_rope must be given together.")
         or key is None
@@ -233,14 +226,14 @@ def _pages(c: Contract, call: _Call) -> None:
         step = 32 // c["key"].element_size()
         detail = f"block size({block}) should be a multiple of {step}, and can't greater than {limit} when PA enable"
         planned(c, block % step == 0 and block <= int(limit), detail)
-    padded = any(_first(c, name) is not None for name in ("query_padding_size", "kv_padding_size"))
+    padded = any(c.first(name) is not None for name in ("query_padding_size", "kv_padding_size"))
     planned(c, not padded, "when page attention is used, left padding is not supported!")
-    planned(c, _first(c, "key_shared_prefix") is None, "when page attention is used, a prefix is not supported!")
+    planned(c, c.first("key_shared_prefix") is None, "when page attention is used, a prefix is not supported!")
 
 
 def _covers(c: Contract, call: _Call, name: str, table: torch.Tensor) -> None:
     rows, columns = call.longest()
-    if (prefix := _first(c, "key_shared_prefix")) is not None:
+    if (prefix := c.first("key_shared_prefix")) is not None:
         columns += (c["actual_shared_prefix_len"] or [call.stored(prefix).tokens])[0]
     shape = (1, 1, *table.shape)
     batches = shape[2] if table.dim() > 2 or call.decodes else 1
@@ -285,13 +278,13 @@ def _extras(c: Contract, call: _Call) -> None:
         fits = pse.dim() == 4 and pse.shape[1] == call.heads and pse.dtype == dtype
         planned(c, fits, f"pse_shift must have the dtype {cann_name(dtype)} and the shape [B or 1, Q_N, Q_S, KV_S].")
         _covers(c, call, "pseShift", pse)
-    if (sink := _first(c, "learnable_sink")) is not None:
+    if (sink := c.first("learnable_sink")) is not None:
         planned(c, sink.shape == (call.heads,), f"the shape of learnable_sink must be [{call.heads}].")
         c.doubt(call.packed, "Only layout TND/NTD_TND and valueD = 128/64 supported learnable_sink")
-    prefixes = [_first(c, f"{name}_shared_prefix") is None for name in ("key", "value")]
+    prefixes = [c.first(f"{name}_shared_prefix") is None for name in ("key", "value")]
     planned(c, prefixes[0] == prefixes[1], "key_shared_prefix and value_shared_prefix must be given together.")
     for name, owner, lengths in ("query", "Query", call.query_lengths), ("kv", "KV", call.key_lengths):
-        if (padding := _first(c, f"{name}_padding_size")) is not None:
+        if (padding := c.first(f"{name}_padding_size")) is not None:
             planned(c, padding.numel() == 1, f"{owner} PaddingSize input is invalid!")
             planned(c, not call.packed, "when layout is TND, left padding is not supported!")
             c.doubt(lengths, f"if {owner} has leftpadding, its actual sequence lengths are required!")
@@ -318,7 +311,7 @@ def _contract(c: Contract, mode: int) -> None:
 def fused_infer_attention_score(c: Contract) -> None:
     """layouts, heads, sequence lengths, pages, rope parts, and the mask that each sparse mode takes"""
     _host_checks(c)
-    if (out := _first(c, "out")) is not None:
+    if (out := c.first("out")) is not None:
         c.check(len(out) == 2, f"expected tuple of 2 elements but got {len(out)}")
     _contract(c, c["sparse_mode"])
 
@@ -344,7 +337,7 @@ def _older_operator(c: Contract, layouts: tuple[str, ...], mode: int) -> None:
         and planned(c, c["query"].dim() == rank, f"Layout is {layout}, queryDims must be {rank}!")
         and planned(
             c,
-            c["value"].dim() in ((rank,) if _first(c, "block_table") is None else (3, 4, 5)),
+            c["value"].dim() in ((rank,) if c.first("block_table") is None else (3, 4, 5)),
             f"value has the wrong number of dims for the layout {layout}.",
         )
     ):

@@ -10,6 +10,7 @@ from npu_emu.api import ErrorCode
 
 from ._contract import Contract, constraints
 from ._narrow import (
+    HALVES,
     MAX_INNER,
     PACKED_SCALES,
     covers,
@@ -24,7 +25,6 @@ from ._narrow import (
 )
 
 _OPAPI = "Ascend/op-plugin: op_plugin/ops/opapi/"
-_HALVES = ("FLOAT16", "BFLOAT16")
 _E8M0 = "FLOAT8_E8M0"
 
 
@@ -66,11 +66,11 @@ def _integer_dtypes(c: Contract, scale: str | None, out: str, *, int4: bool) -> 
     bias, by_token = kind_of(c["bias"]), c["pertoken_scale"] is not None
     require_kind(c, scale, "scale", ("UINT64", "BFLOAT16", "INT64", "FLOAT"))
     require_kind(c, bias, "bias", ("INT32", "BFLOAT16", "FLOAT16", "FLOAT"))
-    require_kind(c, out, "out", _HALVES if int4 else ("INT8", *_HALVES, "INT32"))
+    require_kind(c, out, "out", HALVES if int4 else ("INT8", *HALVES, "INT32"))
     require_kind(c, kind_of(c["pertoken_scale"]), "pertokenScaleOptional", ("FLOAT",))
     if by_token:
         given = "When pertokenScaleOptional is not nullptr,"
-        c.require(out in _HALVES, f"{given} out dtype should be FLOAT16 or BFLOAT16, actual dtype is DT_{out}.")
+        c.require(out in HALVES, f"{given} out dtype should be FLOAT16 or BFLOAT16, actual dtype is DT_{out}.")
         c.require(
             bias != "FLOAT16" or out == "FLOAT16",
             f"{given} bias dtype is FLOAT16, out dtype should be FLOAT16, actual dtype is DT_{out}.",
@@ -112,7 +112,7 @@ def _quant_matmul_dtypes(c: Contract, left: str, right: str) -> None:
     require_kind(c, right, "x2", "factors")
     c.require(c["y_scale"] is None or (right == "FLOAT4_E2M1" != left), "Current version do not support yScale.")
     if (left, right) == ("INT8", "INT4"):
-        require_kind(c, out, "out", _HALVES)
+        require_kind(c, out, "out", HALVES)
         c.doubt(c["offset"] is not None, "int8 by int4 needs an offset of 8 * x2 * scale, summed over k.")
         c.emulated(c["bias"] is None, "A bias with int8 by int4")
     elif left.startswith("INT") or right.startswith("INT"):
@@ -124,10 +124,8 @@ def _quant_matmul_dtypes(c: Contract, left: str, right: str) -> None:
         _integer_dtypes(c, scale, out, int4=left == "INT4")
     else:
         c.require((left == "HIFLOAT8") == (right == "HIFLOAT8"), "If x1 or x2 is HIFLOAT8, both must be.")
-        require_kind(c, out, "out", (*_HALVES, "FLOAT"))
-        require_kind(
-            c, scale, "x2Scale", (*PACKED_SCALES, "FLOAT", _E8M0, *(_HALVES if right == "FLOAT4_E2M1" else ()))
-        )
+        require_kind(c, out, "out", (*HALVES, "FLOAT"))
+        require_kind(c, scale, "x2Scale", (*PACKED_SCALES, "FLOAT", _E8M0, *(HALVES if right == "FLOAT4_E2M1" else ())))
         tokens = kind_of(c["pertoken_scale"], c["pertoken_scale_dtype"])
         require_kind(c, tokens, "x1Scale", ("FLOAT", _E8M0))
         c.require((scale == _E8M0) == (tokens == _E8M0), "If x1Scale or x2Scale is FLOAT8_E8M0, both must be.")
@@ -192,8 +190,8 @@ def _quant_matmul_bias(c: Contract, bias: Tensor, n: int) -> None:
     source=f"{_OPAPI}QuantMatmulKernelNpuOpApi.cpp; hicann/ops-nn: matmul/quant_batch_matmul_v3/op_api",
     advice="Keep the scale in float32, or in bfloat16 for a bfloat16 result.",
 )
-def _quant_matmul(c: Contract) -> None:
-    """The chip's combinations of factor, scale, bias and result dtypes, and scales that fit the factors."""
+def quant_matmul(c: Contract) -> None:
+    """the chip's combinations of factor, scale, bias and result dtypes, and scales that fit the factors"""
     x1, x2 = c["x1"], c["x2"]
     left, right = factor_kind(x1, c["x1_dtype"]), factor_kind(x2, c["x2_dtype"])
     if is_nz(x2):
@@ -243,8 +241,8 @@ def _weight_quant_upstream_checks(c: Contract) -> None:
     source=f"{_OPAPI}WeightQuantBatchMatmulV2KernelNpuOpApi.cpp; hicann/ops-nn: "
     "matmul/weight_quant_batch_matmul_v2/docs",
 )
-def _weight_quant_batchmatmul(c: Contract) -> None:
-    """16-bit activations, scales of the same dtype by tensor, channel or group, and a float32 bias for bfloat16."""
+def weight_quant_batchmatmul(c: Contract) -> None:
+    """16-bit activations, scales of the same dtype by tensor, channel or group, and a float32 bias for bfloat16"""
     _weight_quant_upstream_checks(c)
     x, weight, scale, group = c["x"], c["weight"], c["antiquant_scale"], c["antiquant_group_size"]
     stored, own = factor_kind(weight, c["weight_dtype"]), kind(x.dtype)
@@ -276,13 +274,13 @@ def _weight_quant_batchmatmul(c: Contract) -> None:
     kernel="aclnnTransposeBatchMatMul",
     source=f"{_OPAPI}TransposeBatchMatMulKernelNpuOpApi.cpp; hicann/ops-nn: matmul/transpose_batch_mat_mul",
 )
-def _transpose_batchmatmul(c: Contract) -> None:
-    """Two 3-D factors of one dtype, the few permutations that the kernel has, and no bias."""
+def transpose_batchmatmul(c: Contract) -> None:
+    """two 3-D factors of one dtype, the few permutations that the kernel has, and no bias"""
     x, weight, split = c["input"], c["weight"], 1 if c["batch_split_factor"] is None else c["batch_split_factor"]
     first, second = list(c["perm_x1"] or (0, 1, 2)), list(c["perm_x2"] or (0, 1, 2))
     if is_nz(weight) and not is_nz(x):
         c.kernel += "WeightNz"
-        require_kind(c, kind(x.dtype), "x1", _HALVES)
+        require_kind(c, kind(x.dtype), "x1", HALVES)
     c.require(x.dim() == weight.dim() == 3, "The dims of the two inputs should be 3.")
     c.require(
         x.dtype == weight.dtype,
@@ -324,13 +322,13 @@ def _transpose_batchmatmul(c: Contract) -> None:
     kernel="aclnnTransposeQuantBatchMatMul",
     source=f"{_OPAPI}TransposeQuantBatchMatMulKernelNpuOpApi.cpp; hicann/ops-nn: matmul/transpose_quant_batch_mat_mul",
 )
-def _transpose_quant_batchmatmul(c: Contract) -> None:
-    """8-bit floats as `[M, B, K]` and `[B, K, N]`, with MX scales or scales by row and column."""
+def transpose_quant_batchmatmul(c: Contract) -> None:
+    """8-bit floats as [M, B, K] and [B, K, N], with MX scales or scales by row and column"""
     x1, x2, by_row, by_column = c["x1"], c["x2"], c["x1_scale"], c["x2_scale"]
     order, split = list(c["perm_x2"] or (0, 1, 2)), c["batch_split_factor"] or 1
     for name in ("x1", "x2"):
         require_kind(c, kind_of(c[name], c[f"{name}_dtype"]), name, ("FLOAT8_E5M2", "FLOAT8_E4M3FN", "HIFLOAT8"))
-    require_kind(c, kind(c["dtype"]), "out", (*_HALVES, "HIFLOAT8"))
+    require_kind(c, kind(c["dtype"]), "out", (*HALVES, "HIFLOAT8"))
     c.require(x1.dim() == x2.dim() == 3, "The dims of the two inputs should be 3.")
     c.require(order in ([0, 1, 2], [0, 2, 1]), "the perm of x2 should be [0, 1, 2] or [0, 2, 1].")
     usual = all(list(c[name] or (1, 0, 2)) == [1, 0, 2] for name in ("perm_x1", "perm_y"))

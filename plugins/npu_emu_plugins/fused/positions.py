@@ -57,7 +57,7 @@ def _rotation(c: Contract) -> None:
     c.require(cos.shape[-1] == x.shape[-1], detail, tiling=True)
     _head_size(c, x.shape[-1], c["rotary_mode"])
     c.require(broadcasts(cos.shape, x.shape), "The shape of the input x, cos and sin is not supported.", tiling=True)
-    if c.fact("few_layouts") and x.dim() == cos.dim() == 4 and c.call.arguments.get("rotate") is None:
+    if c.fact("few_layouts") and x.dim() == cos.dim() == 4 and c.first("rotate") is None:
         _table_layout(c)
 
 

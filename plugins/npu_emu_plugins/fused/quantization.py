@@ -7,11 +7,10 @@ import torch
 from npu_emu.api import ErrorCode
 
 from ._contract import Contract, constraints
-from ._narrow import FOUR_BITS, kind, kind_of, require_kind
+from ._narrow import FOUR_BITS, HALVES, NPU_INT4, kind, kind_of, require_kind
 
 _OPAPI = "Ascend/op-plugin: op_plugin/ops/opapi/"
 _MAX_EXPERTS = 1024
-_NPU_INT4 = 285
 _MX_ALGORITHMS = {"FLOAT4_E2M1": (0, 2), "FLOAT4_E1M2": (0,), "FLOAT8_E4M3FN": (0, 1), "FLOAT8_E5M2": (0, 1)}
 _ANTI_QUANT_SOURCES = {
     torch.int8: "INT8",
@@ -45,12 +44,12 @@ def _smoothing(c: Contract) -> None:
     kernel="aclnnDynamicQuantV2",
     source=f"{_OPAPI}DynamicQuantKernelNpuOpApi.cpp; hicann/ops-nn: quant/dynamic_quant/docs",
 )
-def _dynamic_quant(c: Contract) -> None:
-    """A 16-bit input of two or more dimensions, with smoothing scales that match it."""
+def dynamic_quant(c: Contract) -> None:
+    """a 16-bit input of two or more dimensions, with smoothing scales that match it"""
     x, mode = c["input"], c["quant_mode"]
     target = "INT8" if c["dst_type"] is None else kind(c["dst_type"])
     c.check(x.dim() > 1, "Input shape dim should be greater than 1")
-    c.emulated(c["dst_type"] != _NPU_INT4, "dst_type=torch_npu.int4 (use torch.quint4x2)")
+    c.emulated(c["dst_type"] != NPU_INT4, "dst_type=torch_npu.int4 (use torch.quint4x2)")
     c.check(target != "INT4" or x.shape[-1] % 8 == 0, "Input shape last dim must be divded by 8 when int4 quantization")
     if mode != "pertoken" or c["dst_type_max"]:
         c.kernel = "aclnnDynamicQuantV4"
@@ -67,8 +66,8 @@ def _dynamic_quant(c: Contract) -> None:
     kernel="aclnnDynamicBlockQuantV2",
     source=f"{_OPAPI}DynamicBlockQuantNpuOpApi.cpp; hicann/ops-nn: quant/dynamic_block_quant/docs",
 )
-def _dynamic_block_quant(c: Contract) -> None:
-    """A matrix or a batch of them, in the block sizes that the chip has."""
+def dynamic_block_quant(c: Contract) -> None:
+    """a matrix or a batch of them, in the block sizes that the chip has"""
     target = kind(c["dst_type"])
     c.check(c["x"].dim() in (2, 3), "x must be 2 or 3 dimensional.", ErrorCode.NOT_SUPPORT)
     require_kind(c, target, "y", "targets")
@@ -93,8 +92,8 @@ def _mx_rules(c: Contract, target: str, algorithm: int) -> None:
     kernel="aclnnDynamicMxQuantV3",
     source=f"{_OPAPI}DynamicMxQuantKernelNpuOpApi.cpp; hicann/ops-nn: quant/dynamic_mx_quant/docs",
 )
-def _dynamic_mx_quant(c: Contract) -> None:
-    """float8 or float4 in blocks of a multiple of 32, each with its own rounding modes and scale rules."""
+def dynamic_mx_quant(c: Contract) -> None:
+    """float8 or float4 in blocks of a multiple of 32, each with its own rounding modes and scale rules"""
     x, block, target, algorithm = c["input"], c["block_size"], kind(c["dst_type"]), c["scale_alg"] or 0
     c.check(-x.dim() <= c["axis"] < x.dim(), "Param (axis) is out of input dimension range")
     c.check(
@@ -139,7 +138,7 @@ def _dividing(c: Contract, target: str) -> None:
 def _multiplying(c: Contract, target: str) -> None:
     x, scales, zeros, axis = c["input"], c["scales"], c["zero_points"], min(c["axis"], -1)
     c.kernel = "aclnnAscendQuantV3"
-    c.emulated(c["dtype"] != _NPU_INT4, "dtype=torch_npu.int4 (use torch.quint4x2)")
+    c.emulated(c["dtype"] != NPU_INT4, "dtype=torch_npu.int4 (use torch.quint4x2)")
     c.require(x.dim() >= -axis and axis >= -2, "axis must be one of the last two dimensions of x.")
     c.check(target not in ("INT4", "INT32") or x.shape[-1] % 8 == 0, "Input shape last dim must be divded by 8")
     require_kind(c, target, "y", "multiplying targets")
@@ -157,8 +156,8 @@ def _multiplying(c: Contract, target: str) -> None:
     kernel="aclnnQuantize",
     source=f"{_OPAPI}QuantizeKernelNpuOpApi.cpp; hicann/ops-nn: quant/quantize/docs, quant/ascend_quant_v2/docs",
 )
-def _quantize(c: Contract) -> None:
-    """One scale, or one for each place on the axis. int4 needs `div_mode=False`."""
+def quantize(c: Contract) -> None:
+    """one scale, or one for each place on the axis; int4 needs div_mode=False"""
     (_dividing if c["div_mode"] else _multiplying)(c, kind(c["dtype"]))
 
 
@@ -167,8 +166,8 @@ def _quantize(c: Contract) -> None:
     kernel="aclnnAscendAntiQuant",
     source=f"{_OPAPI}AntiQuantKernelNpuOpApi.cpp; hicann/ops-nn: quant/ascend_anti_quant_v2/docs",
 )
-def _anti_quant(c: Contract) -> None:
-    """An 8-bit or packed int4 input, one scale or one for each column, and a 16-bit result."""
+def anti_quant(c: Contract) -> None:
+    """an 8-bit or packed int4 input, one scale or one for each column, and a 16-bit result"""
     x, scale, offset = c["x"], c["scale"], c["offset"]
     source, stated = _ANTI_QUANT_SOURCES.get(x.dtype), None if c["src_dtype"] is None else kind(c["src_dtype"])
     c.check(source, "Input x must be int8, int32, hifloat8, float8_e5m2 or float8_e4m3fn ", ErrorCode.TYPE)
@@ -184,7 +183,7 @@ def _anti_quant(c: Contract) -> None:
     target = "FLOAT16" if c["dst_dtype"] is None else kind(c["dst_dtype"])
     c.check(target != "UNDEFINED", "Input dst_type must be valid, but got UNKNOWN_SCALAR", ErrorCode.TYPE)
     require_kind(c, source, "x", "sources")
-    require_kind(c, target, "y", ("FLOAT16", "BFLOAT16"))
+    require_kind(c, target, "y", HALVES)
     columns = x.shape[-1] * (8 if source == "INT4" else 1) if x.dim() else 1
     shapes = [(1,), (columns,)]
     if c.fact("scales by row") and x.dim() > 1:
@@ -200,8 +199,8 @@ def _anti_quant(c: Contract) -> None:
     kernel="aclnnTransQuantParamV3",
     source=f"{_OPAPI}TransQuantParamKernelNpuOpApi.cpp; hicann/ops-nn: quant/trans_quant_param_v2/docs",
 )
-def _trans_quant_param(c: Contract) -> None:
-    """float32 scales of one or two dimensions, with one offset or one for each."""
+def trans_quant_param(c: Contract) -> None:
+    """float32 scales of one or two dimensions, with one offset or one for each"""
     scale, offset = c["scale"], c["offset"]
     c.check(c["round_mode"] in (None, 0, 1), f"round_mode must be 0 or 1. but now is {c['round_mode']}", None)
     c.require(scale.dim() in (1, 2) and scale.numel(), "scale must have 1 or 2 dimensions, and must not be empty.")
@@ -215,8 +214,8 @@ def _trans_quant_param(c: Contract) -> None:
     kernel="npu_convert_weight_to_int4pack",
     source=f"{_OPAPI}ConvertWeightToINT4PackKernelNpuOpApi.cpp",
 )
-def _convert_weight_to_int4pack(c: Contract) -> None:
-    """A contiguous int32 weight whose rows are a multiple of 8 long."""
+def convert_weight_to_int4pack(c: Contract) -> None:
+    """a contiguous int32 weight whose rows are a multiple of 8 long"""
     weight = c["weight"]
     c.check(weight.is_contiguous(), "weight should be contiguous")
     c.check(weight.dim() in (2, 3), f"weight shape only support dim num 2/3, but it is {weight.dim()}")
@@ -236,8 +235,8 @@ def _convert_weight_to_int4pack(c: Contract) -> None:
     kernel="aclnnFlatQuantV2",
     source=f"{_OPAPI}KroneckerQuantKernelNpuOpApi.cpp; hicann/ops-nn: quant/flat_quant/docs",
 )
-def _kronecker_quant(c: Contract) -> None:
-    """A batch of matrices of at most 256 by 256, with a square factor of the same dtype for each side."""
+def kronecker_quant(c: Contract) -> None:
+    """a batch of matrices of at most 256 by 256, with a square factor of the same dtype for each side"""
     x, left, right, ratio = c["x"], c["kronecker_p1"], c["kronecker_p2"], c["clip_ratio"]
     float4 = c["dst_dtype"] is not None and kind(c["dst_dtype"]) == "FLOAT4_E2M1"
     c.require(x.dim() == 3 and x.numel(), "x must have 3 dimensions, and must not be empty.")
@@ -262,8 +261,8 @@ def _kronecker_quant(c: Contract) -> None:
     kernel="aclnnGroupedDynamicMxQuantV2",
     source=f"{_OPAPI}GroupedDynamicMxQuantKernelNpuOpApi.cpp; hicann/ops-nn: quant/grouped_dynamic_mx_quant/docs",
 )
-def _grouped_dynamic_mx_quant(c: Contract) -> None:
-    """A 16-bit matrix, the int32 ends of its groups, and blocks of 32."""
+def grouped_dynamic_mx_quant(c: Contract) -> None:
+    """a 16-bit matrix, the int32 ends of its groups, and blocks of 32"""
     x, ends, target, algorithm = c["x"], c["group_index"], kind(c["dst_type"]), c["scale_alg"]
     c.check(x.dim() == 2, f"X dimNum should be 2, got {x.dim()}", ErrorCode.VALUE)
     c.check(ends.dim() == 1, f"Group_index dimNum should be 1, got {ends.dim()}", ErrorCode.VALUE)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from npu_emu.ops.fused.attention.dropout import Dropout
 from npu_emu.ops.fused.attention.masks import Window
+from npu_emu.ops.fused.precision import wide
 
 _TILE_SCORES, _TILE_ROWS = 1 << 21, 128
 
@@ -47,10 +48,6 @@ class Gradients(NamedTuple):
     key: Tensor
     value: Tensor
     sink: Tensor | None
-
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 @dataclass

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from npu_emu.ops.fused.attention import dropout, masks
-from npu_emu.ops.fused.attention.core import Attention, Softmax, wide
+from npu_emu.ops.fused.attention.core import Attention, Softmax
 from npu_emu.ops.fused.attention.layouts import length, shape_in, spans, to_bnsd
 from npu_emu.ops.fused.attention.masks import Sparse
+from npu_emu.ops.fused.precision import wide
 
 _COPIES = 8  # each statistic fills a 32-byte block
 _ALIBI_ROWS = 1024

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from npu_emu.ops.fused import facts
 from npu_emu.ops.fused.classic.forms import like_inputs, pulled_back
-from npu_emu.ops.fused.precision import widened
+from npu_emu.ops.fused.precision import rounded, widened
 from npu_emu.ops.fused.registry import fused
-from npu_emu.ops.fused.rounding import rounded
 
 _OVER_FOREGROUND = 1  # the `mode` that divides by the area of the ground truth, not by the union
 _MARGIN = 0.01  # what npu_iou adds to each side

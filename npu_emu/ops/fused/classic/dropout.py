@@ -12,9 +12,8 @@ from torch import Tensor
 from npu_emu.core import operators
 from npu_emu.native import library
 from npu_emu.ops.fused.attention.dropout import Dropout, _bytes_for, draw, next_seed_and_offset
-from npu_emu.ops.fused.precision import widened
+from npu_emu.ops.fused.precision import rounded, widened
 from npu_emu.ops.fused.registry import Backward, fused
-from npu_emu.ops.fused.rounding import rounded
 from npu_emu.ops.registry import kernel
 
 

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from npu_emu.ops.fused.gradients import _above_autograd
-from npu_emu.ops.fused.precision import widened
+from npu_emu.ops.fused.precision import rounded, widened
 from npu_emu.ops.fused.registry import fused
-from npu_emu.ops.fused.rounding import rounded
 
 
 def add_out_form(name: str, kernel: Callable[..., Tensor]) -> None:

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from npu_emu.ops.fused.classic.forms import add_out_form
-from npu_emu.ops.fused.precision import widened
+from npu_emu.ops.fused.precision import rounded, widened
 from npu_emu.ops.fused.registry import fused
-from npu_emu.ops.fused.rounding import rounded
 
 Sizes = Sequence[int]
 _LEARNED = "input", "weight", "bias"

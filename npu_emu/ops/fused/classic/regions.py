@@ -11,9 +11,8 @@ from torch import Tensor
 
 from npu_emu.ops.fused.classic.boxes import overlaps
 from npu_emu.ops.fused.classic.forms import pulled_back
-from npu_emu.ops.fused.precision import widened
+from npu_emu.ops.fused.precision import rounded, widened
 from npu_emu.ops.fused.registry import fused
-from npu_emu.ops.fused.rounding import rounded
 
 _END_PIXEL_INCLUDED, _PIXEL_CENTRES = 1, 2  # values of `roi_end_mode`
 

@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from npu_emu.ops.fused.classic.forms import like_inputs, pulled_back
-from npu_emu.ops.fused.precision import widened
+from npu_emu.ops.fused.precision import rounded, widened
 from npu_emu.ops.fused.registry import fused
-from npu_emu.ops.fused.rounding import rounded
 
 Triple = tuple[Tensor, Tensor, Tensor]
 

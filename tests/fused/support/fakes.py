@@ -1,4 +1,4 @@
-"""Helpers for the tests of the fused operators."""
+"""Compares an operator's fake kernel with its real one."""
 
 import torch
 from torch._subclasses import FakeTensorMode

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import npu_emu
-from fused_support import check_fake
+from fused.support.fakes import check_fake
 
 floats = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
 

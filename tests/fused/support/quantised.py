@@ -20,10 +20,6 @@ def steps(*shape):
     return torch.randint(1, 64, shape) / 4096
 
 
-def ones(*shape, dtype=torch.float16):
-    return torch.ones(shape, dtype=dtype).npu()
-
-
 def int4(values, transposed=False):
     if transposed:
         return int4(values.mT.contiguous()).mT
