@@ -15,9 +15,10 @@ from npu_emu import findings
 from npu_emu.native import library
 from npu_emu.rules import Call, Check
 
-PATIENCE = 256
+PATIENCE = 64
 """Calls of one operator with the same dtypes, during which no operator at all has left a new finding."""
 SECONDS = 2.0
+"""Both on the clock and of CPU time, so that neither a busy machine nor many threads cut a rest short."""
 
 Doubts = frozenset[tuple[str, str, torch.dtype]]
 """Each is an operator's name, a check's name and a dtype."""
@@ -26,7 +27,7 @@ tolerated_by: findings.Listener | None = None
 """The listener that can do with lower bounds, and that calls `end`. While any other listens, nothing rests."""
 
 _calls: Counter[Doubts] = Counter()
-_resting: dict[tuple[str, str, torch.dtype], float] = {}
+_resting: dict[tuple[str, str, torch.dtype], tuple[float, float]] = {}
 
 
 def doubts(name: str, check: Check, call: Call) -> Doubts:
@@ -40,7 +41,7 @@ def doubts(name: str, check: Check, call: Call) -> Doubts:
 def count(doubted: Doubts) -> None:
     _calls[doubted] += 1
     if _calls[doubted] == PATIENCE and findings.listeners() == (tolerated_by,):
-        _resting.update(dict.fromkeys(doubted, time.monotonic()))
+        _resting.update(dict.fromkeys(doubted, (time.monotonic(), time.process_time())))
         library.call("forget_rule", next(iter(doubted))[0])
 
 
@@ -61,5 +62,6 @@ def end() -> None:
 
 
 def end_if_due() -> None:
-    if any(began + SECONDS < time.monotonic() for began in tuple(_resting.values())):
+    clock, cpu = time.monotonic() - SECONDS, time.process_time() - SECONDS
+    if any(began < clock and spent < cpu for began, spent in tuple(_resting.values())):
         end()

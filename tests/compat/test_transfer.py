@@ -69,6 +69,24 @@ def test_the_variable_turns_it_on_and_libraries_still_see_an_npu():
     assert run_python(code, TORCH_TRANSFER_TO_NPU="1").stdout.split() == ["npu:0", "True", "npu"]
 
 
+def test_a_cuda_program_compiles_whole():
+    code = """
+        import torch
+
+        def step(x):
+            with torch.autocast("cuda"), torch.cuda.device(0):
+                y = x + torch.arange(4, device="cuda") + torch.ones(4, device=x.device).to("cuda")
+            return y.cuda() * 2 if torch.cuda.is_available() else y
+
+        x = torch.zeros(4, device="cuda", requires_grad=True)
+        y = torch.compile(step, fullgraph=True)(x)
+        y.sum().backward()
+        print(y.device, y.tolist(), x.grad.tolist())
+    """
+    printed = run_python(code, TORCH_TRANSFER_TO_NPU="1").stdout
+    assert printed.strip() == "npu:0 [2.0, 4.0, 6.0, 8.0] [2.0, 2.0, 2.0, 2.0]"
+
+
 def test_the_variable_takes_only_0_or_1():
     done = run_python("import torch", check=False, TORCH_TRANSFER_TO_NPU="yes")
     assert "Invalid value for TORCH_TRANSFER_TO_NPU: yes" in done.stderr

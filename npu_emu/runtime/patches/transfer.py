@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Callable
 from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -141,6 +142,7 @@ def _announce() -> None:
 @cache
 def install() -> None:
     _announce()
+    import_module("torch._dynamo")  # as upstream does: it builds tables from `torch.cuda`, which must be torch's own
     _device_constructors()  # caches the factories by identity, so it must see torch's own
     real_cuda = torch.cuda.is_available
 
