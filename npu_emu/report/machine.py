@@ -60,7 +60,7 @@ def as_json(report: Report) -> str:
             "memory_timeline": run.timeline,
             "processes": run.processes,
             "host_seconds": round(run.seconds, 2),
-            "last_lines": wording.last_lines(run.output, _LAST_LINES),
+            "last_lines": wording.ending(run, _LAST_LINES),
         }
         for run in report.runs
     }
@@ -77,7 +77,7 @@ def _suite(report: Report, run: Run, entries: list[Entry]) -> Element:
     command = SubElement(suite, "testcase", classname=soc, name="command", time=f"{run.seconds:.2f}")
     if run.failure:
         error = SubElement(command, "error", message=printable(wording.failure(run)))
-        error.text = "\n".join(wording.last_lines(run.output, _LAST_LINES))
+        error.text = "\n".join(wording.ending(run, _LAST_LINES))
     elif not run.used_npu:
         SubElement(command, "skipped", message="The command never used the npu.")
     for entry in entries:
@@ -126,7 +126,7 @@ def as_annotations(report: Report) -> Iterator[str]:
             yield _command(level, wording.plain(report, entry), **where, title=f"npu-emu {entry.kind}: {entry.op}")
     for run in report.runs:
         if run.failure:
-            text = "\n".join([printable(wording.failure(run)), *wording.last_lines(run.output, 10)])
+            text = "\n".join([printable(wording.failure(run)), *wording.ending(run, 10)])
             yield _command("error", text, title="npu-emu check")
     for note in report.notes:
         yield _command("warning", printable(note), title="npu-emu check")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -24,8 +23,6 @@ _STYLES = {"advice": "green", "evidence": "dim"}
 _INDENT = 12
 _LAST_LINES = 20
 _MOST_DOUBTS = 10
-# In a traceback, these would push the user's own frames out of sight.
-_OUR_FRAMES = re.compile(r'^  File ".*/(npu_emu/|npu_emu_plugins/|contextlib\.py).*\n(    .*\n)*', re.MULTILINE)
 
 
 def _verdicts(report: Report) -> Iterator[Text]:
@@ -77,7 +74,7 @@ def _failures(report: Report) -> Iterator[Text]:
     for run in report.runs:
         if not run.failure:
             continue
-        tail = wording.last_lines(_OUR_FRAMES.sub("", run.output), _LAST_LINES)
+        tail = wording.ending(run, _LAST_LINES)
         yield Text()
         # torch_npu's suffix holds a time and a process id.
         gist = "\n".join([line for line in tail if not line.startswith(("[ERROR] ", "[W"))][-3:])

@@ -27,6 +27,15 @@ _LONGEST_LINE = 1000
 # Control characters, line and direction marks, and what XML cannot hold.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ufffe\uffff]")
 _COLOURS = re.compile("\x1b\\[[0-9;?]*[A-Za-z]")
+_RANK = r"^(?:\[rank\d+\]: )?"
+_IDLE_FRAMES = re.compile(
+    rf'{_RANK}  File "(?:.*/(?:npu_emu/|npu_emu_plugins/|contextlib\.py)|<frozen ).*\n(?:{_RANK}    .*\n)*'
+    rf"|{_RANK} +[~^]+\n",
+    re.MULTILINE,
+)
+_TORCHRUN_SUMMARY = re.compile(
+    r"(\] failed \(exitcode: [^\n]*\n)Traceback .*?ChildFailedError: ?\n=+\n.*?\n=+\n", re.DOTALL
+)
 
 
 def encodable(text: str) -> str:
@@ -51,6 +60,11 @@ def last_lines(output: str, count: int) -> list[str]:
     """As a terminal would have left them: without colours, and with only the last state of a progress bar."""
     final = (line.rstrip("\r").rpartition("\r")[2] for line in _COLOURS.sub("", output).split("\n"))
     return lines("\n".join(final))[-count:]
+
+
+def ending(run: Run, count: int) -> list[str]:
+    """The last lines, without what would push the user's frames out of sight: ours, carets and torchrun's summary."""
+    return last_lines(_IDLE_FRAMES.sub("", _TORCHRUN_SUMMARY.sub(r"\1", run.output)), count)
 
 
 def short_path(file: str, root: str | Path = ".") -> str:

@@ -197,6 +197,15 @@ def test_launchers(check, launcher, ranks):
     assert result.first["findings"][0]["ranks"] == ranks
 
 
+@pytest.mark.sweep
+def test_a_ranks_traceback_is_not_hidden_by_torchruns_own(check):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        launcher = f"torch.distributed.run --master-addr 127.0.0.1 --master-port {free.getsockname()[1]}".split()
+    out = check(code="print(1 + {}['cause'])", status=1, command=[sys.executable, "-m", *launcher, "train.py"]).out
+    assert 'train.py", line 1' in out and "KeyError: 'cause'" in out and "local_rank: 0" in out
+    assert "ChildFailedError" not in out and "^^^" not in out
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
