@@ -58,7 +58,7 @@ def index_of(device: Any, optional: bool = False, allow_cpu: bool = False) -> in
             raise ValueError(f"Expected a {expected} device, but got: {device}{error_suffix('PTA', ErrorCode.VALUE)}")
         if device.index is not None:
             return device.index
-    if not optional or not isinstance(device, torch.device | None):
+    if not optional:
         raise ValueError(f"Expected a torch.device with a specified index or an integer, but got:{device}")
     return current_device()
 

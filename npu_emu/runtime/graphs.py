@@ -15,7 +15,7 @@ from npu_emu import findings
 from npu_emu.core import session as sessions
 from npu_emu.errors import ErrorCode, error_suffix
 from npu_emu.native import library
-from npu_emu.runtime import capture, devices, environment, memory, pools, streams
+from npu_emu.runtime import capture, devices, environment, memory, pools, streams, super_kernels
 from npu_emu.runtime.pools import PoolId
 
 _ids = itertools.count(1)
@@ -126,6 +126,10 @@ class NPUGraph:
     def register_generator_state(self, generator: torch.Generator) -> None:
         """Capture finds the generators that it draws from by itself."""
 
+    def super_kernel_optimize(self, optimize_options: Any = None, debug_options: Any = None) -> None:
+        super_kernels.check_options(optimize_options=optimize_options, debug_options=debug_options)
+        self._captured("super_kernel_optimize")
+
     def update(self, cpu_update_input: object) -> None:
         raise findings.gap("torch.npu.NPUGraph.update", "Updating a captured graph's arguments is not emulated.")
 
@@ -221,11 +225,3 @@ graph_task_group_begin = _not_emulated("graph_task_group_begin")
 graph_task_group_end = _not_emulated("graph_task_group_end")
 graph_task_update_begin = _not_emulated("graph_task_update_begin")
 graph_task_update_end = _not_emulated("graph_task_update_end")
-
-
-def super_kernel_scope_begin(scope_name: str | None = None) -> None:
-    """Marks kernels for CANN to fuse, which changes no result."""
-
-
-def super_kernel_scope_end(scope_name: str | None = None) -> None:
-    """Ends what `super_kernel_scope_begin` began."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import MutableMapping
 from dataclasses import replace
 
@@ -25,6 +26,9 @@ _CONVOLUTIONS = {
     "slow_conv3d_forward",
 }
 _CONVOLVED = ("grad_output", "input", "self", "weight")
+
+# torch's narrow kernels round the coordinates and weights of these on the way, and the chip's do not.
+_INTERPOLATIONS = re.compile(r"_?upsample_\w*(linear|cubic)|upsample_nearest\w+_backward|grid_sampler_[23]d")
 
 # torch's narrow kernels also sum in float32, and below this size converting the weights costs more than it saves.
 _FEWEST_ROWS_WORTH_WIDENING = 4
@@ -81,6 +85,13 @@ def _formula(op: Operator, base: str, profile: Profile, settings: Settings) -> R
     """How the chip computes a value, overflow aside."""
     if base in _CONVOLUTIONS or base in _PRODUCTS:
         return _cube_rule(op, base, profile, settings)
+    if _INTERPOLATIONS.match(base):
+        return Rule(
+            arithmetic=Arithmetic(factors=(), widened=(torch.float16, torch.bfloat16)),
+            summary="computed in float32 and rounded once",
+            source="Ascend/op-plugin: the tests in test/test_base_ops expect the float32 result",
+            confidence="inferred",
+        )
     if op.name in _TANH_GELU and not (profile.exact_gelu or settings.compatible_impl):
         evidence = profile.evidence["exact_gelu"]
         return Rule(

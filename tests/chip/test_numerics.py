@@ -183,3 +183,13 @@ def test_a_plugin_can_choose_the_arithmetic():
     a, b = torch.randn(4, 4), torch.randn(4, 4)
     with npu_emu.use("910b", plugins=[Coarse()]):
         close(a.npu().mm(b.npu()), a.double() @ to_bits(b, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_interpolation_rounds_once(dtype):
+    image, grid = torch.randn(1, 2, 5, 7).to(dtype), torch.rand(1, 3, 3, 2).to(dtype)
+    for resample in (
+        lambda x: torch.nn.functional.grid_sample(x, grid.to(x), align_corners=False),
+        lambda x: torch.nn.functional.interpolate(x, (9, 11), mode="bilinear"),
+    ):
+        assert torch.equal(resample(image.npu()).cpu(), resample(image.float()).to(dtype))

@@ -42,3 +42,19 @@ def test_drop_path_begins_with_the_second_pass():
 def test_dropout_with_a_byte_mask_only_drops_in_training():
     layer, x = DropoutWithByteMask(0.5), torch.ones(64).npu()
     assert set(layer(x).tolist()) == {0, 2} and torch.equal(layer.eval()(x), x)
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({"split": 1}, "Invalid optimize_options param key: 'split'"),
+        (
+            {"dcci_disable_on_kernel": ["a", 1]},
+            r"optimize_options\['dcci_disable_on_kernel'\]\[1\] must be str, got int",
+        ),
+        ({"aggressive_opt_strategies": {"all": 1}}, "Invalid sub_key 'all'"),
+    ],
+)
+def test_super_kernel_options_are_checked(options, text):
+    with pytest.raises(RuntimeError, match=text):
+        torch.npu.NPUGraph().super_kernel_optimize(options)

@@ -15,7 +15,7 @@ from npu_emu.runtime import exports as _exports  # noqa: E402
 from torch_npu import npu  # noqa: E402
 from torch_npu.npu._format import *  # noqa: E402
 
-_SUBMODULES = "_C contrib distributed multiprocessing op_plugin optim profiler utils version"
+_SUBMODULES = "_C atb contrib distributed multiprocessing op_plugin optim profiler utils version"
 _PUBLIC_GAPS = "HiFloat8Tensor erase_stream matmul_checksum"
 _ATB_GAPS = """
     _npu_flash_attention_qlens _npu_flash_attention_unpad_v2 _npu_flash_attention_v3 _npu_group_topk

@@ -7,10 +7,10 @@ from npu_emu.runtime.graphs import (
     graph_task_update_end,
     is_current_stream_capturing,
     make_graphed_callables,
-    super_kernel_scope_begin,
-    super_kernel_scope_end,
 )
 from npu_emu.runtime.pools import new_pool_id as graph_pool_handle
+from npu_emu.runtime.super_kernels import mark_scope as super_kernel_scope_begin
+from npu_emu.runtime.super_kernels import mark_scope as super_kernel_scope_end
 
 __all__ = [
     "NPUGraph",
