@@ -130,6 +130,7 @@ class _Extras:
             if not init_comm:
                 return ""
             _check_config(self.options)
+            self._name = self._name or ""  # it is too late to set one now
             self._group.device = torch.accelerator.current_device_index()
         return self._name or f"group_name_{self.options.group_id}"
 

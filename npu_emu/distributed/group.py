@@ -114,7 +114,7 @@ def _deliver(job: Job) -> None:
             with _unseen():
                 for target, elements in outcome.writes:
                     if target.untyped_storage().nbytes():  # or the program has freed it meanwhile
-                        target.copy_(elements.view(target.shape))
+                        target.data.copy_(elements.view(target.shape))  # autograd does not hear of HCCL's writes
             job.group.remark(job.request, outcome)
 
 

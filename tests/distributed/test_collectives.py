@@ -206,3 +206,11 @@ def test_functional_collectives_and_their_gradients(rank):
 
     (_all_gather_base(empty(8), mine.requires_grad_(), world) * torch.arange(8.0).npu()).sum().backward()
     same(mine.grad, 2 * torch.arange(8.0).chunk(2)[rank])
+
+
+def test_a_broadcast_does_not_spoil_what_backward_has_saved(rank):
+    x, buffer = torch.ones(2, device="npu", requires_grad=True), torch.full((2,), 3.0, device="npu")
+    loss = (x * buffer).sum()
+    dist.broadcast(buffer, 0)
+    loss.backward()
+    assert x.grad.tolist() == [3, 3]
