@@ -28,6 +28,7 @@ from npu_emu.runtime.patches.tools import around
 
 _DEFAULT_TIMEOUT = timedelta(minutes=30)
 _LONGEST_NAME = 127
+_INT32_MAX = 2**31 - 1
 _INTEGER_KEYS = """
     hccl_buffer_size qos_traffic_class qos_service_level hccl_sdma_qos hccl_op_expansion_mode hccl_world_rank_id
     hccl_job_id hccl_exec_timeout
@@ -49,6 +50,10 @@ def _check_config(options: Options) -> None:
             if key in keys.split() and not isinstance(value, kind):
                 error = RuntimeError(f"Value type of {key} should be {name}.{error_suffix('DIST', ErrorCode.TYPE)}")
                 findings.refuse("ProcessGroupHCCL.Options", error, calls.SOURCE, f"Give {key!r} as {kind.__name__}.")
+    if isinstance(seconds := options.hccl_config.get("hccl_exec_timeout"), int) and seconds > _INT32_MAX:
+        message = f"Value type of hccl_exec_timeout exceeds INT32_MAX({_INT32_MAX})."
+        error = RuntimeError(message + error_suffix("DIST", ErrorCode.TYPE))
+        findings.refuse("ProcessGroupHCCL.Options", error, calls.SOURCE, "Give a smaller number of seconds.")
 
 
 def _launch(owner: Group, request: Request, outputs: list[Tensor], inputs: list[Tensor], factor: Any = None) -> Receipt:
@@ -113,6 +118,15 @@ class Options(Backend.Options):
         self.is_high_priority_stream = False
         self.hccl_config: dict[str, int | str] = {}
         self.group_id = ""
+
+
+def _copied(options: Options) -> Options:
+    """A group keeps the options as they were when it was made."""
+    copy = Options()
+    vars(copy).update(vars(options), hccl_config=dict(options.hccl_config))
+    copy._timeout, copy.global_ranks_in_group = options._timeout, options.global_ranks_in_group
+    copy.group_name = options.group_name
+    return copy
 
 
 class _Extras:
@@ -258,6 +272,7 @@ class ProcessGroupHCCL(metaclass=_OfNativeBackends):
         if not isinstance(options := timeout, Options):
             options = Options()
             options._timeout = timeout
+        options = _copied(options)
         _prepare(os.getpid())
         owner = Group(store, rank, size, options)
         carrier = dist.ProcessGroup(store, rank, size)

@@ -12,6 +12,7 @@ from npu_emu.core import operators
 from npu_emu.errors import ErrorCode
 from npu_emu.findings import failed_check
 from npu_emu.native import library
+from npu_emu.ops.registry import kernel
 
 _NAMES = {torch.float32: "Float", torch.float16: "Half", torch.bfloat16: "BFloat16"}
 
@@ -26,6 +27,7 @@ def _size(tensor: Tensor) -> int:
     return torch.ops.npu.get_storage_size(tensor)
 
 
+@kernel("npu::npu_change_data_ptr")
 def change_data_ptr(tensor: Tensor, buffer: Tensor, index: int) -> int:
     """Only `tensor` moves, where on the chip its other views move too."""
     _check(index >= 0, f"Expect offset(index) equal or greater than zero, got: {index}", ErrorCode.VALUE)

@@ -44,6 +44,12 @@ def test_options_and_names(rank):
     assert backend.get_hccl_comm_name(rank) == f"group_name_{group.group_name}"
     with pytest.raises(npu_emu.NotEmulatedError):
         backend.get_hccl_comm(rank)
+    with pytest.raises(RuntimeError, match="has already set the name"):
+        backend._set_hccl_comm_name("late")
+    options.hccl_config = {"hccl_exec_timeout": 2**31}
+    with pytest.raises(RuntimeError, match="exceeds INT32_MAX"):
+        summed(dist.new_group(pg_options=options))
+    assert backend.options.hccl_config == {"hccl_buffer_size": 200}
     options.hccl_config = {"hccl_buffer_size": "200"}
     with pytest.raises(RuntimeError, match="Value type of hccl_buffer_size should be int"):
         summed(dist.new_group(pg_options=options))

@@ -73,6 +73,7 @@ def dropout_by_bytes(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
     return by_bytes(x, mask, p), mask
 
 
+@kernel("npu::dropout_with_byte_mask")
 def _if_training(x: Tensor, p: float, train: bool) -> Tensor:
     return torch.ops.npu._dropout_with_byte_mask(x, p)[0] if train and p and x.numel() else x
 
