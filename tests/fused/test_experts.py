@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import npu_emu
-from fused.support.fakes import check_fake
+from fused.support.fakes import check_fake, static_by_default
 from npu_emu.ops.fused import gating, routing
 
 few = settings(max_examples=20)
@@ -146,12 +146,13 @@ def test_routing_and_finalizing_give_each_token_its_experts_sum(tokens, k, mode)
 @pytest.mark.parametrize(
     ("mode", "block", "error"), [(1, 200, 0.005), (2, 32, 0.13), (17, 32, 0.07), (5, 128, 0.07), (11, 128, 0.13)]
 )
-def test_quantised_routing_can_be_undone(mode, block, error):
+@static_by_default
+def test_quantised_routing_can_be_undone(mode, block, error, check):
     x = torch.randn(3, 200).bfloat16()
     with npu_emu.use("950"):
         arguments = x.npu(), torch.tensor([[2], [0], [1]], dtype=torch.int32).npu()
         rows, _, _, scales = torch_npu.npu_moe_init_routing_v2(*arguments, expert_num=3, quant_mode=mode)
-        check_fake(torch_npu.npu_moe_init_routing_v2, *arguments, expert_num=3, quant_mode=mode)
+        check(torch_npu.npu_moe_init_routing_v2, *arguments, expert_num=3, quant_mode=mode)
     restored = rows.cpu().double() * scales.cpu().double().view(3, -1).repeat_interleave(block, 1)[:, :200]
     assert (restored - x[[1, 2, 0]]).abs().max() <= error * x.abs().max()
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import npu_emu
 from fused.support.attention import band, close, lay, operands, textbook, triangle
-from fused.support.fakes import check_fake
+from fused.support.fakes import check_fake, static_by_default
 
 score, score_v2 = torch_npu.npu_fused_infer_attention_score, torch_npu.npu_fused_infer_attention_score_v2
 FAR = 10_000
@@ -49,7 +49,8 @@ def in_bnsd(q, k, v, op=score, **keywords):
 
 @pytest.mark.parametrize("chip", ["ascend910b", "ascend950"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_layouts_and_lse(layout, chip):
+@static_by_default
+def test_layouts_and_lse(layout, chip, check):
     source, target = layout.split("_")[0], layout.split("_")[-1]
     q, k, v = halves(2 if "B" in source else 1, 4, 2, 3, 5, 32, 16)
     expected, scores = textbook(q, k, v, 0.2)
@@ -60,7 +61,7 @@ def test_layouts_and_lse(layout, chip):
         output, lse = score_v2(*tensors, **keywords)
         close(output, lay(expected, target))
         close(lse, lay(scores.logsumexp(-1, keepdim=True), "TND" if "T" in layout else "BNSD"))
-        check_fake(score_v2, *tensors, **keywords)
+        check(score_v2, *tensors, **keywords)
 
 
 @settings(max_examples=25)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import npu_emu
-from fused.support.fakes import check_fake
+from fused.support.fakes import static_by_default
 from fused.support.formulas import ones
 from fused.support.quantised import few, halves
 from npu_emu.ops.fused import narrow
@@ -269,16 +269,17 @@ def test_mx_refusals(options, text):
         torch_npu.npu_dynamic_mx_quant(ones(2, 64), **options)
 
 
-def test_fake_kernels():
+@static_by_default
+def test_fake_kernels(check):
     with npu_emu.use("ascend950"):
         ops, x, ends = torch.ops.npu, ones(3, 4, 64), torch.tensor([5, 12], dtype=torch.int32).npu()
-        check_fake(ops.npu_dynamic_quant, x, smooth_scales=ones(2, 64), group_index=ends, dst_type=torch.quint4x2)
-        check_fake(ops.npu_dynamic_quant_asymmetric, x, dst_type=torch_npu.hifloat8, quant_mode="perchannel")
-        check_fake(ops.npu_dynamic_block_quant, x[0])
-        check_fake(ops.npu_dynamic_mx_quant, x[0].T, axis=0)
-        check_fake(ops.npu_kronecker_quant, x, ones(4, 4), ones(64, 64))
-        check_fake(ops.npu_quantize, x, floats(4), None, torch.qint8)
-        check_fake(ops.npu_anti_quant, ones(3, 2, dtype=torch.int32), floats(16))
-        check_fake(ops.npu_trans_quant_param, floats(1), floats(4))
-        check_fake(ops.npu_convert_weight_to_int4pack, ones(3, 16, dtype=torch.int32))
-        check_fake(ops.npu_convert_weight_to_int4pack, floats(3, 16))
+        check(ops.npu_dynamic_quant, x, smooth_scales=ones(2, 64), group_index=ends, dst_type=torch.quint4x2)
+        check(ops.npu_dynamic_quant_asymmetric, x, dst_type=torch_npu.hifloat8, quant_mode="perchannel")
+        check(ops.npu_dynamic_block_quant, x[0])
+        check(ops.npu_dynamic_mx_quant, x[0].T, axis=0)
+        check(ops.npu_kronecker_quant, x, ones(4, 4), ones(64, 64))
+        check(ops.npu_quantize, x, floats(4), None, torch.qint8)
+        check(ops.npu_anti_quant, ones(3, 2, dtype=torch.int32), floats(16))
+        check(ops.npu_trans_quant_param, floats(1), floats(4))
+        check(ops.npu_convert_weight_to_int4pack, ones(3, 16, dtype=torch.int32))
+        check(ops.npu_convert_weight_to_int4pack, floats(3, 16))

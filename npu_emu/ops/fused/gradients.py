@@ -28,7 +28,7 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 @contextmanager
-def _above_autograd() -> Iterator[None]:
+def above_autograd() -> Iterator[None]:
     """A kernel is reached with autograd's keys turned off."""
     with (
         torch._C._SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False),
@@ -88,7 +88,7 @@ class Derivative:
         return [each.new_empty(each.shape) for each, want in zip(self.sources(named), wanted, strict=True) if want]
 
     def _differentiate(self, named: dict[str, Any], incoming: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
-        with _above_autograd():
+        with above_autograd():
             named |= {name: tree_map_only(Tensor, Tensor.detach, named[name]) for name in self.declared.gradients}
             leaves = [each.requires_grad_() for each, want in zip(self.sources(named), wanted, strict=True) if want]
             outputs = self.carriers(self.signature.call(sessions.current().kernels[self.overload], named))

@@ -12,7 +12,8 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def widened(x: Tensor) -> Tensor:
-    return x.to(wide(x.dtype))
+    """Contiguous too, as CANN makes its inputs, so that strides never change a result's bits."""
+    return x.contiguous().to(wide(x.dtype))
 
 
 def rounded(result: Tensor, like: Tensor) -> Tensor:

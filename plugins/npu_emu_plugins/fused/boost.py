@@ -20,4 +20,5 @@ def boost(c: Contract) -> None:
         c.check(tensor.dim() <= _MOST_AXES, message, None)
         c.doubt(name in _LENGTHS or tensor.device.type == "npu", f"{name} is not on the npu.")
     if "cos_sin_cache" in c.call.op.arguments:
+        c.check(c["cos_sin_cache"].dim() == 2, "cos_sin_cache must have 2 dimensions.", None)
         c.emulated(c["cos_sin_cache"].shape[-1] == c["head_size"], "A table narrower than the head")

@@ -81,6 +81,9 @@ def gather_pa_kv_cache(c: Contract) -> None:
     rank(c, "seq_lens", 1, 1)
     sequences, rows = c["seq_lens"].numel() - c["is_seq_lens_cumsum"], len(c["block_tables"])
     c.require(sequences <= rows, f"seqLens has {sequences} sequences, but blockTables {rows} rows.", tiling=True)
+    if (offsets := c["seq_offset"]) is not None:
+        rank(c, "seq_offset", 1, 1)
+        c.require(len(offsets) >= sequences, f"seqOffset must have {sequences} elements.", tiling=True)
 
 
 @constraints(

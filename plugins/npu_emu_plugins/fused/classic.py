@@ -58,7 +58,7 @@ def masked_fill_range(c: Contract) -> None:
         start.dim() == 2 and start.shape == c["end"].shape,
         "Expected noempty 2D start tensor and start' sizes() should be equal end's sizes() ",
     )
-    c.check(len(start) == len(c["value"]), "Expected value.length equal start loop num ", ErrorCode.VALUE)
+    c.check(start.shape[:1] == c["value"].shape[:1], "Expected value.length equal start loop num ", ErrorCode.VALUE)
     c.check(c["input"].dtype == c["value"].dtype, "value dtype should be equal self dtype !", ErrorCode.TYPE)
 
 

@@ -88,7 +88,7 @@ def finalize_routing(c: Contract) -> None:
     for name in ("skip1", "skip2"):
         shape(c, name, [tokens, rows.shape[-1]], tiling=True)
     if (bias := c["bias"]) is not None:
-        shape(c, "bias", [len(bias), rows.shape[-1]], tiling=True)
+        shape(c, "bias", [*bias.shape[:1], rows.shape[-1]], tiling=True)
         c.require(c["export_for_source_row"] is not None, "bias cannot be given without expertIdx.", tiling=True)
         shape(c, "export_for_source_row", [tokens, k], tiling=True)
     for name, parameter in (("skip1", "x1"), ("skip2", "x2"), ("bias", "bias")):

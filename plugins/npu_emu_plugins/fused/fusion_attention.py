@@ -203,6 +203,9 @@ def _extras(c: Contract, layout: str, heads: int, lengths: list[tuple[int, int]]
         planned(c, bits.numel() >= needed, detail)
     ropes = [c.first(name) for name in ("query_rope", "key_rope")]
     c.require((ropes[0] is None) == (ropes[1] is None), "query_rope and key_rope must be given together.")
+    for name, rope in zip(("query", "key"), ropes, strict=True):
+        fits = rope is None or rope.shape[:-1] == c[name].shape[:-1]
+        c.require(fits, f"{name}_rope must match {name} in every axis but the last.")
     c.doubt(ropes[0] is None or layout == "TND", "only support query_rope and key_rope as input for layout TND.")
 
 

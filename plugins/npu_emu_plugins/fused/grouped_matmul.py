@@ -317,7 +317,7 @@ def grouped_matmul_by_list(c: Contract) -> None:
             c.check(end >= start, text, ErrorCode.VALUE)
         c.require(end >= start, "groupListOptional should be non-negative and incremental.")
     c.require(c["weight"][0].dim() == 2, "Only accept separated weight, but input weight is not separated.")
-    if len(xs) == 1 and ends:
+    if len(xs) == 1 and ends and xs[0].dim():
         c.require(
             len(ends) == len(c["weight"]),
             f"When groupList is not null, size of groupList {len(ends)} should be equal to groupNum "
@@ -367,9 +367,10 @@ def grouped_matmul_swiglu_quant(c: Contract) -> None:
     c.require((c["quant_mode"] or 0) == 2 * mx, f"quantMode must be {2 * mx} with these scales.")
     c.require((c["dequant_mode"] or 0) in ((2,) if mx else (0, 1)), "dequantMode does not go with these scales.")
     c.require((c["group_list_type"] or 0) in (0, 1), "groupListType must be 0 or 1.")
+    c.require(weight.dim() >= 2 and scales[0].dim() > mx, "weight or weightScale has too few dimensions.")
     count = len(weights) if weight.dim() == 2 else len(weight)
     c.require(listed.shape == (count,) and count <= _MAX_GROUPS, f"groupList must list {count} groups, at most 1024.")
-    c.require(x.dim() == 2 and len(c["x_scale"]) == len(x), "x must be 2-D, with an xScale for each row.")
+    c.require(x.dim() == 2 and c["x_scale"].shape[:1] == x.shape[:1], "x must be 2-D, with an xScale for each row.")
     k, (depth, n) = extents(x, left)[1], extents(weight, right)
     if weight.dim() == 5:
         depth, n = depth * weight.shape[2], n * weight.shape[1]

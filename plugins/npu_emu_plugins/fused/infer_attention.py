@@ -215,7 +215,6 @@ def _lengths(c: Contract, call: _Call) -> None:
 def _pages(c: Contract, call: _Call) -> None:
     table, block = call.table, c["block_size"]
     planned(c, table.dtype == torch.int32, "blockTable only support int32 when PA enable")
-    planned(c, table.dim() == 2, "the dim of block table must be 2 when PA enable")
     detail = f"block table shape should be [{call.sequences}, >=1], now is {list(table.shape)} when PA enable"
     planned(c, len(table) >= call.sequences, detail)
     planned(c, call.key_lengths, "the key/value's actual sequence lengths are required when PA enable")
@@ -236,7 +235,7 @@ def _covers(c: Contract, call: _Call, name: str, table: torch.Tensor) -> None:
     if (prefix := c.first("key_shared_prefix")) is not None:
         columns += (c["actual_shared_prefix_len"] or [call.stored(prefix).tokens])[0]
     shape = (1, 1, *table.shape)
-    batches = shape[2] if table.dim() > 2 or call.decodes else 1
+    batches = len(table) if table.dim() > (0 if call.decodes else 2) else 1
     planned(
         c,
         2 <= table.dim() <= 4 and batches in (1, call.sequences) and shape[-2] >= rows and shape[-1] >= columns,
@@ -272,6 +271,19 @@ def _mask(c: Contract, call: _Call, mode: int) -> None:
         planned(c, c["pre_tokens"] + c["next_tokens"] >= 0, "nexttoken line should be higher than pretoken line.")
 
 
+def _prefix(c: Contract, call: _Call) -> None:
+    key, value = c.first("key_shared_prefix"), c.first("value_shared_prefix")
+    planned(c, (key is None) == (value is None), "key_shared_prefix and value_shared_prefix must be given together.")
+    if key is None or value is None:
+        return
+    planned(c, key.dim() == value.dim() == c["key"].dim(), "a shared prefix must have the number of dims of key.")
+    tokens = call.stored(key).tokens
+    fits = [call.stored(key), call.stored(value)] == [
+        each._replace(batches=1, tokens=tokens) for each in (call.key, call.value)
+    ]
+    planned(c, fits, "the shared prefixes must have a batch of 1, one length, and the heads of key and value.")
+
+
 def _extras(c: Contract, call: _Call) -> None:
     if (pse := c["pse_shift"]) is not None:
         dtype = torch.float16 if c["query"].dtype == torch.int8 else c["query"].dtype
@@ -281,8 +293,6 @@ def _extras(c: Contract, call: _Call) -> None:
     if (sink := c.first("learnable_sink")) is not None:
         planned(c, sink.shape == (call.heads,), f"the shape of learnable_sink must be [{call.heads}].")
         c.doubt(call.packed, "Only layout TND/NTD_TND and valueD = 128/64 supported learnable_sink")
-    prefixes = [c.first(f"{name}_shared_prefix") is None for name in ("key", "value")]
-    planned(c, prefixes[0] == prefixes[1], "key_shared_prefix and value_shared_prefix must be given together.")
     for name, owner, lengths in ("query", "Query", call.query_lengths), ("kv", "KV", call.key_lengths):
         if (padding := c.first(f"{name}_padding_size")) is not None:
             planned(c, padding.numel() == 1, f"{owner} PaddingSize input is invalid!")
@@ -297,12 +307,15 @@ def _contract(c: Contract, mode: int) -> None:
         return
     if not (c["query"].numel() and c["key"].numel()):
         return
+    if (table := c.first("block_table")) is not None:
+        planned(c, table.dim() == 2, "the dim of block table must be 2 when PA enable")
     call = _Call(c)
     _heads(c, call)
     if call.table is not None:
         _pages(c, call)
     _lengths(c, call)
     _rope(c, call)
+    _prefix(c, call)
     _mask(c, call, mode)
     _extras(c, call)
 

@@ -41,6 +41,8 @@ def rms_norm_backward(c: Contract) -> None:
     _gamma_covers_last_axes(c, "input")
     same_dtype(c, "input", "dy")
     shape(c, "dy", c["input"].shape, tiling=True)
+    rows = c["input"].shape[: -c["gamma"].dim()].numel()
+    c.require(c["rstd"].numel() == rows, f"rstd must have {rows} elements, one for each row.", tiling=True)
 
 
 @constraints(

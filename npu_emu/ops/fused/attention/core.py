@@ -76,7 +76,10 @@ class Attention:
 
     def __post_init__(self) -> None:
         self.dtype = wide(self.query.dtype)
-        self.query, self.key, self.value = (each.to(self.dtype) for each in (self.query, self.key, self.value))
+        self.query, self.key, self.value = map(self._operand, (self.query, self.key, self.value))
+
+    def _operand(self, x: Tensor) -> Tensor:
+        return x.contiguous().to(self.dtype)
 
     def _tiles(self) -> Iterator[Tile]:
         (batches, heads, rows, _), columns = self.query.shape, self.key.shape[2]
@@ -147,9 +150,8 @@ class Attention:
         extras = self.hidden, self.bias, self.by_distance, self.sink, self.dropout, self.score_dtype, self.weight_scale
         plain = all(each is None for each in extras) and size == self.value.shape[3] and self.scale > 0
         if plain and rows > 1 and columns and (not causal or self.window.is_top_left_causal(rows)):
-            tensors = (each.contiguous() for each in (self.query, self.key, self.value))
             flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-            output, lse = flash(*tensors, is_causal=causal, scale=self.scale)
+            output, lse = flash(self.query, self.key, self.value, is_causal=causal, scale=self.scale)
             return output, lse[..., None]
         output, maximum, total = self.forward()
         return output, torch.where(total == 0, math.inf, maximum + total.log())
@@ -159,7 +161,7 @@ class Attention:
 
         The gradient of `bias` is added to `bias_gradient`.
         """
-        incoming = incoming.to(self.dtype)
+        incoming = self._operand(incoming)
         expected = (incoming * softmax.output).sum(-1, keepdim=True)
         share = _reciprocal(softmax.total)
         query, key, value = (each.new_zeros(each.shape) for each in (self.query, self.key, self.value))
