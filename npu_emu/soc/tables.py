@@ -48,7 +48,7 @@ class Fact(NamedTuple):
 @cache
 def facts(paths: tuple[Path, ...], family: str) -> Mapping[tuple[str, str], Fact]:
     """One family's facts by operator and name. Its own row outranks one for all. `a=b` is found as `a`."""
-    found = {}
+    found: dict[tuple[str, str], Fact] = {}
     for path in paths:
         table = rows(path, "op", "fact", "families", "value", "confidence", "source")
         for row in (row for wanted in ("*", family) for row in table if wanted in row["families"].split(",")):

@@ -76,11 +76,10 @@ class Derivative:
         """One gradient for each source. `incoming` has the results' gradients in the results' own structure."""
         if self.declared.backward:
             found = self.declared.backward(self.listed(incoming), named, self.listed(results))
-            return [
-                each
-                for name in self.declared.gradients
-                for each in _tensors(found.get(name)) or [None] * len(_tensors(named[name]))
+            by_name: list[list[Any]] = [
+                _tensors(found.get(name)) or [None for _ in _tensors(named[name])] for name in self.declared.gradients
             ]
+            return [each for gradients in by_name for each in gradients]
         computed = iter(self._backward(named, self.carriers(incoming), wanted))
         return [next(computed) if want else None for want in wanted]
 
