@@ -48,9 +48,11 @@ auto& autocast_kernels = *new std::vector<c10::RegistrationHandleRAII>;
 
 NPU_EXPOSE(forget_autocast, [] { autocast_kernels.clear(); });
 NPU_EXPOSE(autocast, [](std::string name, std::string overload, std::string policy) {
+  static auto& policies = *new std::map<std::string, c10::KernelFunction>;  // never freed: a call may be under way
+  auto& kernel = policies[policy];
+  if (!kernel.isValid()) kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Autocast>(policy));
   autocast_kernels.push_back(c10::Dispatcher::singleton().registerImpl(
-      {name, overload}, DispatchKey::AutocastPrivateUse1,
-      c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Autocast>(policy)), {}, nullptr, "npu-emu"));
+      {name, overload}, DispatchKey::AutocastPrivateUse1, kernel, {}, nullptr, "npu-emu"));
 });
 
 }  // namespace

@@ -63,9 +63,13 @@ auto members() {
   return capturing;
 }
 
+bool has_plain_bytes(const Tensor& tensor) {
+  return tensor.has_storage() && !tensor.is_nested() && !tensor._is_zerotensor();
+}
+
 // A view that is safe from later changes to the tensor's shape, and that any grad mode may write to.
 Tensor pinned_view(const Tensor& tensor) {
-  if (!tensor.has_storage() || tensor.is_nested()) return tensor;
+  if (!tensor.is_cpu() || !has_plain_bytes(tensor) || tensor.is_quantized()) return tensor;
   const c10::InferenceMode normal(false);
   const auto lazy = tensor.key_set() & c10::DispatchKeySet({DispatchKey::Conjugate, DispatchKey::Negative});
   auto view = at::detail::make_tensor<c10::TensorImpl>(Storage(tensor.storage()),
@@ -76,12 +80,14 @@ Tensor pinned_view(const Tensor& tensor) {
 
 std::vector<Tensor> new_results(const Entry& entry, const Stack& results) {
   std::vector<Tensor> found;
-  each_new_result(entry, results, [&](const Tensor& tensor) { found.push_back(tensor); });
+  each_new_result(entry, results, [&](const Tensor& tensor) {
+    if (!tensor._is_zerotensor()) found.push_back(tensor);
+  });
   return found;
 }
 
 void note_use(Graph& graph, const Tensor& tensor, bool written) {
-  if (!tensor.is_privateuseone() || !tensor.has_storage() || tensor.is_nested()) return;
+  if (!tensor.is_privateuseone() || !has_plain_bytes(tensor)) return;
   Use use{tensor.storage().getWeakStorageImpl(), pinned_view(on_host(tensor)), written};
   Lock lock(graph.mutex);
   graph.uses.push_back(std::move(use));
@@ -132,8 +138,11 @@ NPU_EXPOSE(graph_finish, [](int64_t id) {
   }
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   Lock lock(graph->mutex);
-  for (; !graph->overwritten.empty(); graph->overwritten.pop_back())
-    graph->overwritten.back().first.copy_(graph->overwritten.back().second);
+  for (; !graph->overwritten.empty(); graph->overwritten.pop_back()) {
+    const auto& [view, old] = graph->overwritten.back();
+    check_in_bounds(view);
+    view.copy_(old);
+  }
   for (const Step& step : graph->steps) {
     for (const Tensor& result : step.results) result.zero_();
   }
@@ -144,11 +153,14 @@ NPU_EXPOSE(graph_replay, [](int64_t id, int64_t device) {
   const auto graph = graph_by_id(id);
   if (order::tracking) track_replay(*graph, current_stream(device));
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const ScopedDevice scope(existing_device(device));
   std::map<RandomState*, uint64_t> shifts;
   for (const auto& [state, draws] : graph->draws)
     shifts[state.get()] = state->offset.fetch_add(draws.length) - draws.first;
   for (const Step& step : graph->steps) {
+    TORCH_CHECK(!step.entry->deleted, "The graph uses ", step.entry->name, ", whose library has been deleted");
     Stack arguments = step.arguments;
+    for (const IValue& argument : arguments) each_tensor(argument, check_in_bounds);  // a host tensor may have shrunk
     if (step.random) {
       RandomState now{step.random->seed.load(), step.random_offset + shifts[step.random.get()]};
       arguments[step.entry->generator] = host_generator(now, false);

@@ -85,13 +85,21 @@ Runner runner_for(Entry& entry, const std::string& how) {
   TORCH_CHECK(false, "npu-emu: no way of running an operator is named ", how);
 }
 
-c10::KernelFunction kernel_for(Entry& entry, const std::string& how) {
+c10::KernelFunction new_kernel(Entry& entry, const std::string& how) {
   using Sizes = c10::SymIntArrayRef;
   Runner runner = runner_for(entry, how);
   if (how == "direct" && entry.name == "aten::view") return View<Sizes>::kernel(entry, runner);
   if (how == "direct" && entry.name == "aten::as_strided")
     return View<Sizes, Sizes, std::optional<c10::SymInt>>::kernel(entry, runner);
   return c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(runner));
+}
+
+// Kernels are never freed, since a call may be under way when its claim is given up.
+const c10::KernelFunction& kernel_for(Entry& entry, const std::string& how) {
+  static auto& kernels = *new std::map<std::pair<Entry*, std::string>, c10::KernelFunction>;
+  auto& kernel = kernels[{&entry, how}];
+  if (!kernel.isValid()) kernel = new_kernel(entry, how);
+  return kernel;
 }
 
 struct Fallback final : c10::OperatorKernel {

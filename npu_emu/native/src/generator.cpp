@@ -95,7 +95,11 @@ const at::Generator& default_generator(DeviceIndex device) {
 
 at::Generator new_generator(DeviceIndex device) { return at::make_generator<Generator>(device); }
 
-std::shared_ptr<RandomState> state_of(const at::Generator& generator) { return generator.get<Generator>()->state; }
+std::shared_ptr<RandomState> state_of(const at::Generator& generator) {
+  const auto* ours = dynamic_cast<Generator*>(generator.unsafeGetGeneratorImpl());
+  TORCH_CHECK(ours, "Expected a 'npu' device type for generator but found '", generator.device().type(), "'");
+  return ours->state;
+}
 
 at::Generator host_generator(RandomState& state, bool advance) {
   const uint64_t key = mix(mix(state.seed) + state.offset.fetch_add(advance ? kOffsetStep : 0));

@@ -51,10 +51,17 @@ bool returns_to(Stream target, Stream leaving) {
   return target.id() == 0 || left.contains({target.device_index(), target.id()});
 }
 
+// torch keeps an index in a signed byte, so `npu:200` arrives as a negative one.
+DeviceIndex checked(int64_t index) {
+  TORCH_CHECK(index >= -1 && index < kDeviceSlots, "Invalid device index ", index);
+  return index;
+}
+
+DeviceIndex slot(int64_t index) { return index == -1 ? current.device : checked(index); }
+
 DeviceIndex slot(Device device) {
   TORCH_CHECK(device.type() == kNpu, "Expected a npu device, but got: ", device);
-  TORCH_CHECK(device.index() < kDeviceSlots, "Invalid device index ", int(device.index()));
-  return device.has_index() ? device.index() : current.device;
+  return slot(device.index());
 }
 
 struct Event {
@@ -85,7 +92,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
 
   void uncheckedSetDevice(Device device) const noexcept override {
-    if (!device.has_index() || device.index() == current.device || device.index() >= kDeviceSlots) return;
+    if (device.index() < 0 || device.index() == current.device || device.index() >= kDeviceSlots) return;
     current.device = device.index();
     observe(Signal::RestoreDevice, device.index());
   }
@@ -205,16 +212,16 @@ NPU_EXPOSE(set_device_count, [](int64_t count) { visible_devices = count; });
 NPU_EXPOSE(set_started, [](bool value) { started = value; });
 NPU_EXPOSE(watch, [](int64_t signals) { watched_signals = signals, ++watch_epoch; });
 NPU_EXPOSE(current_device, []() -> int64_t { return current.device; });
-NPU_EXPOSE(current_stream, [](int64_t device) { return current.streams[slot(Device(kNpu, device))]; });
+NPU_EXPOSE(current_stream, [](int64_t device) { return current.streams[slot(device)]; });
 NPU_EXPOSE(restore_device, [](int64_t device) { Guard().uncheckedSetDevice(Device(kNpu, device)); });
 NPU_EXPOSE(set_device, [](int64_t device) { Guard().setDevice(Device(kNpu, existing_device(device))); });
 NPU_EXPOSE(exchange_stream, [](int64_t device, int64_t id) {
-  const Stream stream(Stream::UNSAFE, Device(kNpu, slot(Device(kNpu, device))), id);
-  if (stream != current_stream(device)) signal(Signal::SetStream, stream);
-  current.streams[device] = id;
+  const Stream stream(Stream::UNSAFE, Device(kNpu, slot(device)), id);
+  if (stream != current_stream(stream.device_index())) signal(Signal::SetStream, stream);
+  current.streams[stream.device_index()] = id;
 });
 NPU_EXPOSE(restore_stream, [](int64_t device, int64_t id) {
-  if (std::exchange(current.streams[slot(Device(kNpu, device))], id) != id) observe(Signal::RestoreStream, device, id);
+  if (std::exchange(current.streams[slot(device)], id) != id) observe(Signal::RestoreStream, device, id);
 });
 
 }  // namespace
@@ -226,7 +233,7 @@ void signal(Signal kind, Stream stream, int64_t event) {
 DeviceIndex existing_device(int64_t index) {
   ensure_started();
   if (C10_UNLIKELY(index >= visible_devices)) tell(Signal::SetDevice, index, -1, 0, -1);
-  return index;
+  return checked(index);
 }
 
 DeviceIndex resolve_device(Device device) {

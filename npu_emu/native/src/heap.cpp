@@ -198,29 +198,27 @@ struct Heap {
     return segment.first;
   }
 
+  void drop(Segment& unused) {
+    if (!unused.page) account(unused, -1);
+    unlist(unused.first);
+    delete unused.first;
+    segments.erase(size_t(unused.address));
+  }
+
+  // Gives back what the segment does not use, unless somebody holds its pool.
+  void trim(Segment& segment) {
+    if (pool_holders.contains(segment.pool->owner)) return;
+    for (Block* block = segment.first; segment.page && block; block = block->next) {
+      const size_t offset = block->address - segment.address;
+      if (block->allocated) continue;
+      set_mapped(segment, round_up(offset, segment.page) / segment.page, (offset + block->size) / segment.page, false);
+    }
+    if (!segment.first->allocated && !segment.first->next) drop(segment);
+  }
+
   // Gives unused segments and pages back until no more than `target` bytes are reserved.
   void shrink(size_t target) {
-    for (auto at = segments.begin(); at != segments.end() && reserved() > target;) {
-      Segment& segment = at->second;
-      if (pool_holders.contains(segment.pool->owner)) {
-        ++at;
-        continue;
-      }
-      for (Block* block = segment.first; segment.page && block; block = block->next) {
-        const size_t offset = block->address - segment.address;
-        if (block->allocated) continue;
-        set_mapped(segment, round_up(offset, segment.page) / segment.page, (offset + block->size) / segment.page,
-                   false);
-      }
-      if (segment.first->allocated || segment.first->next) {
-        ++at;
-        continue;
-      }
-      if (!segment.page) account(segment, -1);
-      unlist(segment.first);
-      delete segment.first;
-      at = segments.erase(at);
-    }
+    for (auto at = segments.begin(); at != segments.end() && reserved() > target;) trim(at++->second);
   }
 
   Block* take(Pool& pool, size_t n) {
@@ -271,7 +269,7 @@ struct Heap {
     account(was, -1);
     trace("free_requested", was.address, was.requested, *was.segment->pool, site);
     trace("free_completed", was.address, was.requested, *was.segment->pool, site);
-    if (!sizes.caching) shrink(0);
+    if (!sizes.caching) trim(*was.segment);
   }
 };
 

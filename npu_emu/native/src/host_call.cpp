@@ -36,19 +36,20 @@ class HostCall final : public Admission {
 
     {
       const auto restore = c10::make_scope_exit([outer = std::exchange(admission, this)] { admission = outer; });
+      const ScopedDevice scope(device_.index());  // a kernel in Python may draw from the current device's generator
       try {
         compute(entry_, rule_, kernel, lent, results);
-      } catch (...) {
+      } catch (const std::exception&) {
         // The chip computes nothing during capture, so it cannot object to the placeholder values that it is given.
         auto placeholders = graph ? placeholder_results(entry_, lent) : std::nullopt;
         if (!placeholders) {
-          loans_.settle();  // it may have moved a storage before it threw
+          loans_.settle(kernel);  // it may have moved a storage before it threw
           throw;
         }
         results = std::move(*placeholders);
       }
     }
-    loans_.settle();
+    loans_.settle(kernel);
     if (graph) capture::after(*graph, entry_, rule_, kernel, lent, results, random);
     lent.clear();
     for (size_t i = 0; i < results.size(); ++i) {
@@ -71,6 +72,7 @@ class HostCall final : public Admission {
       lent.push_back(map_tensors(arguments_[i], [&](const Tensor& tensor) {
         if (!tensor.is_privateuseone()) {
           has_host_tensor_ = true;
+          check_in_bounds(tensor);
           return tensor;
         }
         if (!device_.has_index()) device_ = tensor.device();
@@ -195,6 +197,7 @@ void compute(Entry& entry, const Rule& rule, int64_t kernel, Values arguments, S
   stack.assign(arguments.begin(), arguments.end());
   if (kernel) {
     run_python_kernel(entry, kernel, stack);
+    for (const IValue& result : stack) each_tensor(result, check_in_bounds);
   } else if (!rule.arithmetic || !run_arithmetic(entry, rule.arithmetic, stack)) {
     call_or_rescue(entry, arguments, stack);
   }

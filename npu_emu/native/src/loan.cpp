@@ -24,6 +24,8 @@ c10::DispatchKeySet key_on(Device device, DispatchKey functionality) {
 bool made_of_parts(const Tensor& tensor) { return tensor.is_nested() || !tensor.has_storage(); }
 
 void copy_geometry(const Tensor& from, const Tensor& to) {
+  if (from.sizes() == to.sizes() && from.strides() == to.strides() && from.storage_offset() == to.storage_offset())
+    return;
   to.unsafeGetTensorImpl()->set_sizes_and_strides(from.sizes(), from.strides(), from.storage_offset());
 }
 
@@ -79,7 +81,8 @@ void keep_spare(Tensor& host) {
   auto* impl = host.unsafeGetTensorImpl();
   auto& spares = spare_loans;
   if (spares.size() == spares.capacity() || host.use_count() > 1 || host.weak_use_count() > 1 ||
-      impl->pyobj_slot()->load_pyobj() || impl->autograd_meta() || !impl->allow_tensor_metadata_change())
+      impl->pyobj_slot()->load_pyobj() || impl->autograd_meta() || !impl->allow_tensor_metadata_change() ||
+      impl->is_wrapped_number())
     return;
   impl->release_resources();
   spares.push_back(std::move(host));
@@ -123,22 +126,26 @@ Tensor rebuild(const Tensor& like, Device device, Convert&& convert) {
   return result;
 }
 
-// A CPU kernel would read past the end and crash the interpreter.
-void check_in_bounds(const Tensor& tensor) {
-  if (tensor.numel() == 0 || tensor._is_zerotensor() || tensor.is_quantized()) return;
-  const size_t needed = tensor.is_contiguous()
-                            ? (tensor.storage_offset() + tensor.numel()) * tensor.itemsize()
-                            : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
-                                                               tensor.storage_offset());
-  if (C10_UNLIKELY(needed > tensor.storage().nbytes()))
-    ask("unallocated", int64_t(needed), int64_t(tensor.storage().nbytes()));
-}
-
 NPU_EXPOSE(on_host, [](Tensor tensor) { return on_host(tensor); });
 NPU_EXPOSE(on_device,
            [](Tensor tensor, int64_t device) { return Loans().take(tensor, resolve_device(Device(kNpu, device))); });
 
 }  // namespace
+
+void check_in_bounds(const Tensor& tensor) {
+  if (!tensor.is_cpu() || made_of_parts(tensor) || tensor.numel() == 0 || tensor._is_zerotensor()) return;
+  const Storage& storage = tensor.storage();
+  const size_t held = storage.data() ? storage.nbytes() : 0;
+  size_t needed;
+  if (!tensor.is_contiguous() ||
+      __builtin_mul_overflow(size_t(tensor.storage_offset()) + tensor.numel(), tensor.itemsize(), &needed)) {
+    needed =
+        at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  }
+  if (C10_LIKELY(needed <= held)) return;
+  const size_t per_byte = tensor.scalar_type() == at::kQUInt4x2 ? 2 : tensor.scalar_type() == at::kQUInt2x4 ? 4 : 1;
+  if (needed > held * per_byte) ask("unallocated", int64_t(needed), int64_t(held));
+}
 
 Loans::~Loans() {
   for (Loan& loan : all) {
@@ -159,11 +166,11 @@ Tensor Loans::lend(const Tensor& tensor, bool written, bool look_up) {
     Tensor host = rebuild(tensor, Device(c10::kCPU), lend_part);
     return all.emplace_back(Loan{tensor, std::move(host), nullptr, written}).host;
   }
-  check_in_bounds(tensor);
   std::optional<c10::InferenceMode> mode;
   if (written && tensor.is_inference() != c10::InferenceMode::is_enabled()) mode.emplace(tensor.is_inference());
   Tensor host = written ? Tensor() : spare_alias(tensor);
   if (!host.defined()) host = alias(twin_of(tensor.storage()), tensor, lend_part);
+  check_in_bounds(host);
   // foreach and fused kernels bump the version themselves.
   if (written && !tensor.is_inference())
     host.unsafeGetTensorImpl()->set_version_counter(tensor.unsafeGetTensorImpl()->version_counter());
@@ -203,8 +210,9 @@ Tensor Loans::take(Tensor result, DeviceIndex device) {
   return npu;
 }
 
-void Loans::settle() {
+void Loans::settle(bool in_python) {
   for (size_t i = 0, count = all.size(); i < count; ++i) {
+    if (in_python && !all[i].written && all[i].twin) follow_twin(all[i].npu.storage());
     if (!all[i].written) continue;
     const auto [npu, host, twin, written] = all[i];  // a copy, since taking parts back can grow the list
     const DeviceIndex device = npu.device().index();
@@ -216,15 +224,12 @@ void Loans::settle() {
     auto* impl = npu.unsafeGetTensorImpl();
     const bool was_empty = npu.storage().nbytes() == 0;
     if (host.storage().unsafeGetStorageImpl() == twin) {
-      follow_twin(npu.storage(), host.storage());
+      follow_twin(npu.storage());
     } else {
       impl->set_storage_keep_dtype(storage_for(host.storage(), device, host.dim()));
     }
     if (Memory* memory = was_empty ? memory_of(npu) : nullptr) memory->rank = host.dim();
-    if (npu.sizes() != host.sizes() || npu.strides() != host.strides() ||
-        npu.storage_offset() != host.storage_offset()) {
-      copy_geometry(host, npu);
-    }
+    copy_geometry(host, npu);
     if (npu.is_conj() != host.is_conj()) impl->_set_conj(host.is_conj());
     if (npu.is_quantized()) at::get_qtensorimpl(npu)->set_quantizer_(convert_quantizer(host, take_part));
   }

@@ -27,13 +27,17 @@ class Loans {
   Tensor take(Tensor result, DeviceIndex device);
 
   // Passes on what a kernel did to its written arguments besides writing: resizing, conjugating, re-pointing.
-  void settle();
+  // A kernel in Python may resize the others too.
+  void settle(bool in_python);
 
   c10::SmallVector<Loan, 6> all;
 
  private:
   Storage storage_for(const Storage& twin, DeviceIndex device, int64_t rank);
 };
+
+// Raises if a CPU tensor reaches past the end of its storage, where a kernel would crash the interpreter.
+void check_in_bounds(const Tensor& tensor);
 
 // A CPU tensor over the bytes of `tensor`, or `tensor` itself if it is not on the npu.
 inline Tensor on_host(const Tensor& tensor) { return Loans().lend(tensor, false, false); }

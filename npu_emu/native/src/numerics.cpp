@@ -131,8 +131,7 @@ bool any_full_exponent(const void* data, int64_t count, Bits exponent) {
 }
 
 bool has_non_finite(const Tensor& tensor) {
-  if (!tensor.is_floating_point() || !tensor.has_storage() || tensor.is_nested() || tensor._is_zerotensor())
-    return false;
+  if (!tensor.is_floating_point() || !is_plain(tensor)) return false;
   const Tensor dense = tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous();
   switch (tensor.scalar_type()) {
     case at::kHalf: return any_full_exponent<uint16_t>(dense.const_data_ptr(), dense.numel(), 0x7c00);

@@ -12,10 +12,24 @@
 namespace npu_emu {
 namespace {
 
-// An operator outside aten and npu can be deleted and another defined at its address, so the schema is part of the key.
-auto& entries = *new std::map<std::tuple<const void*, DispatchKey, std::string>, Entry>;
+auto& entries = *new std::map<std::pair<const void*, DispatchKey>, Entry>;
 auto& distinct_rules = *new std::set<Rule>;  // never freed, since another thread may be using one
 std::atomic<int64_t> rule_epoch = 0;
+
+// An operator can be deleted, and another defined at its address.
+struct Deletions final : c10::OpRegistrationListener {
+  void onOperatorRegistered(const c10::OperatorHandle&) override {}
+  void onOperatorDeregistered(const c10::OperatorHandle& op) override {
+    Lock lock(state_mutex());
+    auto at = entries.lower_bound({&op.schema(), DispatchKey::Undefined});
+    while (at != entries.end() && at->first.first == &op.schema()) {
+      at->second.deleted = true;
+      new auto(entries.extract(at++));  // a graph may still point to it
+    }
+  }
+};
+const auto* deletions = new c10::RegistrationHandleRAII(
+    c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<Deletions>()));
 
 bool passes(const Entry& entry, const Rule& rule, c10::ArrayRef<IValue> arguments) {
   bool fine = !rule.has(Rule::Inspect);
@@ -48,8 +62,8 @@ bool passes(const Entry& entry, const Rule& rule, c10::ArrayRef<IValue> argument
 // What a `ByShape` kernel's choice depends on. Nothing if it has arguments of any other kind.
 using Signature = c10::SmallVector<int64_t, 48>;
 
-std::optional<Signature> signature_of(const Entry& entry, Values arguments) {
-  Signature found{rule_epoch, reinterpret_cast<int64_t>(&entry)};
+std::optional<Signature> signature_of(const Entry& entry, const Rule& rule, Values arguments) {
+  Signature found{rule_epoch, reinterpret_cast<int64_t>(&entry), rule.kernel};
   for (const IValue& argument : arguments) {
     if (argument.isTensor() && argument.toTensor().defined()) {
       const Tensor& tensor = argument.toTensor();
@@ -73,7 +87,7 @@ std::optional<Signature> signature_of(const Entry& entry, Values arguments) {
 int64_t chosen_kernel(const Entry& entry, const Rule& rule, Values arguments) {
   thread_local std::array<std::pair<Signature, int64_t>, 4> recent;
   thread_local size_t oldest = 0;
-  const auto signature = signature_of(entry, arguments);
+  const auto signature = signature_of(entry, rule, arguments);
   if (!signature) return rule.kernel;
   for (const auto& [seen, kernel] : recent) {
     if (seen == *signature) return kernel;
@@ -84,12 +98,31 @@ int64_t chosen_kernel(const Entry& entry, const Rule& rule, Values arguments) {
 }
 
 // Python has None for an undefined tensor, and sends lists as tuples because an empty list has no type.
-IValue conform(const IValue& value, const c10::TypePtr& type) {
-  if (value.isNone() && type->kind() == c10::TypeKind::TensorType) return Tensor();
-  if (!value.isTuple() || type->kind() != c10::TypeKind::ListType) return value;
-  c10::impl::GenericList list(type->containedType(0));
-  for (const IValue& item : value.toTupleRef().elements()) list.push_back(conform(item, type->containedType(0)));
-  return list;
+IValue conform(const Entry& entry, const IValue& value, const c10::TypePtr& type) {
+  const auto expect = [&](bool fits) {
+    TORCH_CHECK_TYPE(fits, "The kernel of ", entry.name, " gave ", value.tagKind(), " where ", type->str(), " is due");
+  };
+  switch (type->kind()) {
+    case c10::TypeKind::OptionalType: return value.isNone() ? value : conform(entry, value, type->containedType(0));
+    case c10::TypeKind::TensorType:
+      expect(value.isNone() || value.isTensor());
+      return value.isNone() ? Tensor() : value;
+    case c10::TypeKind::ListType: {
+      expect(value.isTuple());
+      c10::impl::GenericList list(type->containedType(0));
+      for (const IValue& item : value.toTupleRef().elements())
+        list.push_back(conform(entry, item, type->containedType(0)));
+      return list;
+    }
+    default: return value;
+  }
+}
+
+// A boxed kernel trusts the stack to hold as many arguments as it takes.
+void run_operator(const Entry& entry, const c10::OperatorHandle& op, Stack& stack) {
+  TORCH_CHECK_TYPE(op.schema().arguments().size() == entry.arguments && op.schema().returns().size() == entry.results,
+                   op.schema(), " cannot be the kernel of ", entry.op.schema());
+  op.callBoxed(stack);
 }
 
 NPU_EXPOSE(forget_rules, [] {
@@ -128,7 +161,9 @@ Entry::Entry(const c10::OperatorHandle& handle, DispatchKey key)
     if (argument.name() == "training" && kind == c10::TypeKind::BoolType && type->kind() == kind)
       training = written.size();
     running_statistic.push_back(argument.name().starts_with("running_"));
-    written.push_back(argument.alias_info() && argument.alias_info()->isWrite());
+    const bool outputs = argument.name() == "out" && argument.kwarg_only() && *type == *c10::ListType::ofTensors();
+    out_list |= outputs;
+    written.push_back(outputs || (argument.alias_info() && argument.alias_info()->isWrite()));
   }
 }
 
@@ -148,12 +183,8 @@ const Rule& Entry::rule() {
 }
 
 Entry& entry_for(const c10::OperatorHandle& op, DispatchKey host_key) {
-  const bool permanent = op.operator_name().name.starts_with("aten::") || op.operator_name().name.starts_with("npu::");
-  std::string schema = permanent ? "" : c10::toString(op.schema());
   Lock lock(state_mutex());
-  Entry& entry = entries.try_emplace({&op.schema(), host_key, std::move(schema)}, op, host_key).first->second;
-  if (!permanent) entry.op = op;
-  return entry;
+  return entries.try_emplace({&op.schema(), host_key}, op, host_key).first->second;
 }
 
 int64_t admit_call(Entry& entry, const Rule& rule, c10::ArrayRef<IValue> arguments) {
@@ -192,13 +223,14 @@ void call_or_rescue(const Entry& entry, c10::ArrayRef<IValue> arguments, Stack& 
 }
 
 void run_python_kernel(const Entry& entry, int64_t kernel, Stack& stack) {
-  if (kernel < 0) return reinterpret_cast<const c10::OperatorHandle*>(-kernel)->callBoxed(stack);
+  if (kernel < 0) return run_operator(entry, *reinterpret_cast<const c10::OperatorHandle*>(-kernel), stack);
   const auto results =
       ask("compute", entry.id(), kernel, for_python(torch::jit::pop(stack, entry.arguments))).toTuple();
   const auto& returns = entry.op.schema().returns();
   TORCH_CHECK(results->size() == returns.size(), "The kernel of ", entry.name, " gave ", results->size(),
               " results, not ", returns.size());
-  for (size_t i = 0; i < returns.size(); ++i) stack.push_back(conform(results->elements()[i], returns[i].type()));
+  for (size_t i = 0; i < returns.size(); ++i)
+    stack.push_back(conform(entry, results->elements()[i], returns[i].type()));
 }
 
 }  // namespace npu_emu

@@ -35,6 +35,9 @@ struct Entry {
   size_t arguments, results;
   std::vector<bool> written, running_statistic;
   int generator = -1, non_blocking = -1, device = -1, training = -1;  // positions of those arguments
+  bool out_list =
+      false;  // torch_npu passes several outputs as `Tensor[] out`, which its schemas do not mark as written
+  std::atomic<bool> deleted{false};  // its library is gone, and `op` with it
   std::atomic<const Rule*> cached{nullptr};
 
   Entry(const c10::OperatorHandle& handle, DispatchKey key);
@@ -50,7 +53,7 @@ struct Entry {
 // Calls `visit` on each result that is not one of the arguments.
 template <class Visit>
 void each_new_result(const Entry& entry, const Stack& results, Visit&& visit) {
-  for (size_t i = 0; i < results.size(); ++i) {
+  for (size_t i = 0; i < results.size() && !entry.out_list; ++i) {
     if (!entry.op.schema().returns()[i].alias_info()) each_tensor(results[i], visit);
   }
 }

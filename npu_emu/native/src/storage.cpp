@@ -20,19 +20,36 @@ constexpr size_t kAdmissionBytes = size_t{1} << 20;
 // Stands in for the CPU allocator, which is the only place that sees a kernel's results before they exist.
 struct WatchedCpuAllocator final : c10::Allocator {
   c10::Allocator* host = c10::GetCPUAllocator();
+  c10::DeleterFnPtr host_deleter = host->raw_deleter();
+  // An aligned allocation is a tenth of a small operator's time, so the last block of each small size is used anew.
+  std::array<std::atomic<void*>, 2048> spares{};
 
   c10::DataPtr allocate(size_t bytes) override {
-    if (bytes >= kAdmissionBytes && admission) admission->admit(bytes);
-    return host->allocate(bytes);
+    if (!admission) return host->allocate(bytes);
+    if (bytes >= kAdmissionBytes) admission->admit(bytes);
+    return allocate_for_device(bytes);
   }
-  c10::DeleterFnPtr raw_deleter() const override { return host->raw_deleter(); }
+
+  c10::DataPtr allocate_for_device(size_t bytes) {
+    void* spare = bytes < spares.size() ? spares[bytes].exchange(nullptr) : nullptr;
+    return spare ? c10::DataPtr(spare, spare, host_deleter, c10::kCPU) : host->allocate(bytes);
+  }
+
+  void keep_bytes_of(const Storage& twin) {
+    if (!twin || !twin.nbytes() || twin.nbytes() >= spares.size() || twin.use_count() > 1 ||
+        twin.data_ptr().get_deleter() != host_deleter || twin.data() != twin.data_ptr().get_context())
+      return;
+    if (void* older = spares[twin.nbytes()].exchange(twin.mutable_data_ptr().release_context())) host_deleter(older);
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return host_deleter; }
   void copy_data(void* to, const void* from, size_t bytes) const override { host->copy_data(to, from, bytes); }
 };
 WatchedCpuAllocator* cpu_allocator = nullptr;
 
 // Huge blocks are address space only until they are written, so a chip larger than the host can be filled.
 c10::DataPtr host_bytes(size_t bytes) {
-  if (bytes < kHugeBytes) return cpu_allocator->host->allocate(bytes);
+  if (bytes < kHugeBytes) return cpu_allocator->allocate_for_device(bytes);
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (data == MAP_FAILED) ask("host_exhausted", int64_t(bytes));
   return c10::InefficientStdFunctionContext::makeDataPtr(
@@ -105,13 +122,16 @@ NPU_EXPOSE(set_storage_layout, [](Tensor tensor, int64_t format, int64_t rank, b
     std::tie(memory->format, memory->rank, memory->internal_format) = std::tie(format, rank, internal);
 });
 NPU_EXPOSE(has_internal_format, [](Tensor tensor) { return memory_of(tensor) && memory_of(tensor)->internal_format; });
-NPU_EXPOSE(follow_twin, [](Tensor tensor) { follow_twin(tensor.storage(), twin_of(tensor.storage())); });
+NPU_EXPOSE(follow_twin, [](Tensor tensor) { follow_twin(tensor.storage()); });
 
 }  // namespace
 
 Memory::~Memory() {
   if (history) order::freed(*this);
   if (block) heap::release(block);
+#ifndef __SANITIZE_ADDRESS__  // it would not see a use of the freed bytes
+  cpu_allocator->keep_bytes_of(twin);
+#endif
 }
 
 c10::Allocator* device_allocator() {
@@ -134,9 +154,11 @@ Storage adopt(Storage twin, DeviceIndex device, int64_t rank) {
                  true);
 }
 
-void follow_twin(const Storage& storage, const Storage& twin) {
+void follow_twin(const Storage& storage) {
   Memory* memory = memory_of(storage.data_ptr());
-  if (!memory || (storage.nbytes() == twin.nbytes() && (storage.data() == twin.data() || !twin.nbytes()))) return;
+  if (!memory) return;
+  const Storage& twin = memory->twin;
+  if (storage.nbytes() == twin.nbytes() && (storage.data() == twin.data() || !twin.nbytes())) return;
   const bool resized = storage.nbytes() != twin.nbytes();
   const Device device = storage.device();
   // The pointer goes first: the old bytes are gone even if the charge for the new ones is refused.
@@ -153,7 +175,8 @@ void resize_storage(const Storage& storage, size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   const ScopedDevice scope(storage.device().index());
   auto data = device_allocator()->allocate(bytes);
-  if (const size_t kept = std::min(bytes, storage.nbytes())) std::memcpy(data.get(), storage.data(), kept);
+  const Storage old = twin_of(storage);
+  if (const size_t kept = old.data() ? std::min(bytes, old.nbytes()) : 0) std::memcpy(data.get(), old.data(), kept);
   storage.set_data_ptr_noswap(std::move(data));
   storage.set_nbytes(bytes);
 }

@@ -35,7 +35,7 @@ Storage twin_of(const Storage& storage);
 Storage adopt(Storage twin, DeviceIndex device, int64_t rank);
 
 // Catches up with a twin that was resized or moved.
-void follow_twin(const Storage& storage, const Storage& twin);
+void follow_twin(const Storage& storage);
 
 c10::Allocator* device_allocator();
 void resize_storage(const Storage& storage, size_t bytes);
