@@ -12,11 +12,19 @@ from npu_emu.errors import ProfileError
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 MAX_VALUES = 100_000
+MAX_CHARACTERS = 4096  # of one value: YAML reads 1:2:3 in base 60, in quadratic time
 
 _Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class _Loader(_Base):
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (LookupError, AttributeError, ValueError):  # as for `!!bool maybe` or the date 2025-13-01
+            problem = f"{node.value!r} is no {node.tag.rpartition(':')[2]}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -27,8 +35,14 @@ class _Loader(_Base):
         return super().construct_mapping(node, deep)
 
 
+def _integer(loader: _Loader, node: yaml.ScalarNode) -> int:
+    """YAML 1.1 would read 010 as eight."""
+    return int(node.value) if node.value.isdecimal() else loader.construct_yaml_int(node)
+
+
 # Numbers with a point stay text, or the version 8.10 would become 8.1.
 _Loader.add_constructor("tag:yaml.org,2002:float", lambda loader, node: loader.construct_scalar(node))
+_Loader.add_constructor("tag:yaml.org,2002:int", _integer)
 
 
 def _check_limits(data: bytes) -> None:
@@ -43,6 +57,10 @@ def _check_limits(data: bytes) -> None:
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start = open_collections.pop()
             sizes[anchor] = total - start
+        elif isinstance(event, yaml.ScalarEvent) and len(event.value) > MAX_CHARACTERS:
+            raise ValueError(
+                f"the value on line {event.start_mark.line + 1} is longer than {MAX_CHARACTERS} characters"
+            )
         total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if len(open_collections) > MAX_DEPTH:
             raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
@@ -50,12 +68,17 @@ def _check_limits(data: bytes) -> None:
             raise ValueError(f"with its aliases expanded it holds more than {MAX_VALUES} values")
 
 
+def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
+    with path.open("rb") as file:
+        data = file.read(limit + 1)
+    if len(data) > limit:
+        raise ValueError(f"it is larger than {limit >> 20} MiB")
+    return data
+
+
 def read(path: Path) -> dict[Any, Any]:
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
+        data = read_bytes(path)
         _check_limits(data)
         document = yaml.load(data, Loader=_Loader)
     except OSError as error:
@@ -68,6 +91,9 @@ def read(path: Path) -> dict[Any, Any]:
             else ""
         )
         raise ProfileError(f"{path}, line {line + 1}: not valid YAML: {error.problem}{tab}.") from None
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position)
+        raise ProfileError(f"{path}, line {line + 1}: {error.reason}. Save the profile as UTF-8 text.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise ProfileError(f"{path}: cannot load the profile: {error}.") from None
     if not isinstance(document, dict):

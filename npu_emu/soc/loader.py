@@ -39,8 +39,8 @@ class _File:
 def _convert(path: Path, key: str, value: Any, kind: Any) -> Any:
     def decode(target: type, value: Any) -> Any:
         if target is Path:
-            table = path.parent / Path(value).expanduser()
-            if not table.is_file():
+            table = path.parent / os.path.expanduser(value)
+            if not os.path.isfile(table):
                 raise ValueError(f"There is no file {table}")
             return table
         assert issubclass(target, Size | Version)

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import csv
+import io
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from npu_emu.errors import ProfileError
+from npu_emu.soc import document
 
 Row = Mapping[str, str]
+
+MAX_BYTES = 8 << 20
 
 _PACKAGE = Path(__file__).parent.parent
 SOCS = _PACKAGE / "socs" if (_PACKAGE / "socs").is_dir() else _PACKAGE.parent / "socs"
@@ -20,11 +24,13 @@ SOCS = _PACKAGE / "socs" if (_PACKAGE / "socs").is_dir() else _PACKAGE.parent / 
 @cache
 def rows(path: Path, *required: str) -> tuple[Row, ...]:
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            lines = (line for line in file if line.strip() and not line.startswith("#"))
-            reader = csv.DictReader(lines, delimiter="\t", quoting=csv.QUOTE_NONE, restval="")
-            table = tuple(reader)
-    except (OSError, UnicodeError, csv.Error) as error:
+        file = io.StringIO(document.read_bytes(path, MAX_BYTES).decode("utf-8-sig"), newline="")
+        lines = (line for line in file if line.strip() and not line.startswith("#"))
+        reader = csv.DictReader(lines, delimiter="\t", quoting=csv.QUOTE_NONE, restval="")
+        table = tuple(reader)
+    except UnicodeError:
+        raise ProfileError(f"{path}: cannot read the table. Save it as UTF-8 text.") from None
+    except (OSError, ValueError, csv.Error) as error:
         raise ProfileError(f"{path}: cannot read the table: {error}") from None
     for column in required:
         if column not in (reader.fieldnames or ()):

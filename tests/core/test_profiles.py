@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 import npu_emu
 from npu_emu import ProfileError
+from npu_emu.config import Settings
+from npu_emu.soc import tables
 from npu_emu.soc.loader import Catalog
 from npu_emu.soc.profile import Facts, Version
 from support import CHIPS
@@ -87,6 +89,10 @@ def test_a_users_profile_drives_the_device(write):
     [
         b"\xef\xbb\xbfextends: 950\r\nmemory: 16GiB\r\n",
         "extends: A5\nmemory: 16 gib\n".encode("utf-16"),
+        "extends: A5\nmemory: 16\N{NO-BREAK SPACE}GiB\n".encode("utf-8-sig"),
+        b"\xfe\xff" + "extends: A5\r\nmemory: 16 GIB".encode("utf-16-be"),
+        "extends:\tAscend950\t# ours\rmemory:\t16384 MiB \r\r",
+        "extends: a5\nmemory: 017179869184",
         "---\nformat: 1\nextends: 'ascend950'  # ours\n"
         "memory: {value: 17179869184, source: a ruler, confidence: Inferred}\n",
     ],
@@ -123,6 +129,12 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("variants:\n\tX: {}", "line 2.*tabs"),
         ("name: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("a: " + "[" * 100 + "]" * 100, "nested more than"),
+        ("extends: a2\nMemory: 1 GiB", "unknown key 'Memory'. Did you mean 'memory'"),
+        ("extends: a2\nmemory: 1,5 GiB", "Expected a size"),
+        ("extends: a2\ndevices: !!bool maybe", "line 2.*'maybe' is no bool"),
+        ("extends: a2\n# café".encode("cp1252"), "line 2.*Save the profile as UTF-8"),
+        ("extends: a2\noperator_table: ~nobody-at-all/x.tsv", "There is no file"),
+        pytest.param("devices: 1" + ":1" * 400_000, "line 1 is longer than 4096", id="base 60"),
         pytest.param(BOMB, "aliases expanded", id="bomb"),
         pytest.param("#" * 2**21, "larger than 1 MiB", id="huge"),
     ],
@@ -132,6 +144,34 @@ def test_a_bad_file_is_named_with_the_cause(write, content, cause):
     with pytest.raises(ProfileError, match=cause) as caught:
         load(path)
     assert str(path) in str(caught.value)
+
+
+def test_extends_stops_at_its_limit(write):
+    chain = [write(f"extends: {f'{number - 1}.yaml' if number else 'a2'}", f"{number}.yaml") for number in range(40)]
+    assert load(chain[20]).soc_version == 220
+    with pytest.raises(ProfileError, match="more than 32 deep"):
+        load(chain[-1])
+
+
+def test_tables_as_people_save_them(write):
+    text = "# ours\nop\twhere\n\nsin\tcpu\n"
+    for number, content in enumerate([text.encode("utf-8-sig"), text.replace("\n", "\r\n"), text.replace("\n", "\r")]):
+        assert tables.rows(write(content, f"{number}.tsv"), "op") == ({"op": "sin", "where": "cpu"},)
+    for content, cause in [
+        (text.encode("utf-16"), "UTF-8"),
+        ("op,where", "separated by tabs"),
+        (text * 2**19, "8 MiB"),
+    ]:
+        with pytest.raises(ProfileError, match=cause):
+            tables.rows(write(content, "bad.tsv"), "op")
+
+
+def test_variables_as_people_set_them(monkeypatch):
+    """An env file with Windows line ends leaves a carriage return in each."""
+    for name, value in [("NPU_EMU_DEVICES", " 02\r"), ("NPU_EMU_NUMERICS", "HOST\r")]:
+        monkeypatch.setenv(name, value)
+    settings = Settings.from_environment()
+    assert (settings.devices, settings.chip_numerics, load("Ascend910B\r").name) == (2, False, "ascend910b")
 
 
 def test_a_small_memory_keeps_the_chips_usable_share(write):
