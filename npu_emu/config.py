@@ -93,7 +93,7 @@ def _variable(name: str) -> str:
 
 def _device_count() -> int | None:
     text = _variable("NPU_EMU_DEVICES")
-    if text and not text.isdecimal():
+    if text and not (text.isdecimal() and len(text) < 10):
         raise ConfigError(f"NPU_EMU_DEVICES must be a number of devices, such as 2, not {text!r}.")
     return int(text) if text else None
 
@@ -112,5 +112,12 @@ def disabled_plugins() -> frozenset[str]:
 def cache_dir() -> Path:
     """Where built libraries are kept."""
     if chosen := _variable("NPU_EMU_CACHE_DIR"):
-        return Path(chosen).expanduser()
-    return Path(_variable("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "npu-emu")
+        return Path(os.path.expanduser(chosen)).absolute()
+    # The XDG specification ignores a relative path, and `~` stays as it is for a user without a home.
+    homes = filter(os.path.isabs, (_variable("XDG_CACHE_HOME"), os.path.expanduser("~/.cache")))
+    return Path(home, "npu-emu") if (home := next(homes, None)) else spare_cache_dir()
+
+
+def spare_cache_dir() -> Path:
+    """Where they are kept if `cache_dir` is read-only or open to others."""
+    return Path(_variable("TMPDIR") or "/tmp", f"npu-emu-{os.geteuid()}").absolute()

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,13 +48,20 @@ _FLAGS = (
 )
 
 
+def _words(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise BuildError(f"{variable} cannot be split into words: {error}.") from None
+
+
 def _extra_flags() -> list[str]:
-    return shlex.split(os.environ.get("NPU_EMU_CXXFLAGS", ""))
+    return _words("NPU_EMU_CXXFLAGS")
 
 
 def compiler() -> list[str]:
     """The command that runs the C++ compiler."""
-    chosen = shlex.split(os.environ.get("CXX", ""))
+    chosen = _words("CXX")
     for command in [chosen] if chosen else [["g++"], ["clang++"], ["c++"]]:
         if shutil.which(command[0]):
             return command
@@ -67,7 +75,7 @@ def compiler() -> list[str]:
 def _fingerprint(target: Target) -> str:
     flags = _FLAGS + target.flags
     digest = hashlib.sha256(repr((torch.version.git_version, platform.machine(), flags, _extra_flags())).encode())
-    for source in sorted(target.sources.iterdir()):
+    for source in sorted([*target.sources.glob("*.cpp"), *target.sources.glob("*.h")]):
         digest.update(source.read_bytes())
     return f"torch-{torch.__version__}-{digest.hexdigest()[:16]}"
 
@@ -76,16 +84,16 @@ def _private(path: Path) -> bool:
     """Whether only we and root can write to it. A library that others can replace would run their code."""
     status = path.stat()
     own_group = status.st_gid == os.getegid() == os.geteuid()  # the common umask 002, with one group per user
-    return status.st_uid in (0, os.geteuid()) and not status.st_mode & (
-        stat.S_IWOTH | (0 if own_group else stat.S_IWGRP)
-    )
+    owners = {status.st_uid, path.lstat().st_uid}  # the owner of a link can point it elsewhere
+    return owners <= {0, os.geteuid()} and not status.st_mode & (stat.S_IWOTH | (0 if own_group else stat.S_IWGRP))
 
 
 def _built(folder: Path, fingerprint: str) -> Path | None:
     """A finished library. Its name ends in its checksum, since loading a truncated one would crash."""
-    for library in folder.glob(f"{fingerprint}-*.so"):
-        if _private(folder) and _private(library) and library.stem.endswith(_checksum(library)):
-            return library
+    with suppress(OSError):  # somebody else's folder, or one that is being cleared
+        for library in folder.glob(f"{fingerprint}-*.so"):
+            if _private(folder) and _private(library) and library.stem.endswith(_checksum(library)):
+                return library
     return None
 
 
@@ -143,12 +151,17 @@ def _writable(folder: Path) -> bool:
 
 def library_path(target: Target = DEVICE) -> Path:
     """The built library, compiled now if need be."""
-    fingerprint = _fingerprint(target)
-    folders = config.cache_dir(), Path(tempfile.gettempdir(), f"npu-emu-{os.geteuid()}")
-    for folder in folders:
-        if library := _built(folder, fingerprint):
-            return library
+    try:
+        fingerprint, folders = _fingerprint(target), (config.cache_dir(), config.spare_cache_dir())
+        for folder in folders:
+            if library := _built(folder, fingerprint):
+                return library
+        return _build(target, fingerprint, folders)
+    except OSError as error:  # a full disk, say
+        raise BuildError(f"npu-emu could not build {target.title}: {error}.") from None
 
+
+def _build(target: Target, fingerprint: str, folders: tuple[Path, Path]) -> Path:
     from filelock import FileLock
 
     command = compiler()

@@ -42,7 +42,8 @@ def load(target: build.Target) -> ctypes.CDLL:
         return ctypes.CDLL(str(path))
     except OSError as error:
         raise BuildError(
-            f"npu-emu could not load its native layer: {error}. Delete {path} to build it again."
+            f"npu-emu could not load its native layer: {error}. Delete {path} to build it again, "
+            "or set NPU_EMU_CACHE_DIR if its file system forbids running programs."
         ) from None
 
 

@@ -1,7 +1,9 @@
 """The build cache, with a stand-in compiler so that each case takes milliseconds."""
 
+import os
+import signal
 import sys
-import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -23,8 +25,76 @@ def links(tmp_path, monkeypatch):
     (tmp_path / "tmp").mkdir()
     monkeypatch.setenv("CXX", f"{sys.executable} -S {tmp_path / 'cxx.py'}")
     monkeypatch.setenv("NPU_EMU_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
     return lambda: len(log.read_text())
+
+
+def start_building():
+    """A process of its own, forked so that it need not import torch."""
+    if process := os.fork():
+        return process
+    status = 1
+    try:
+        os.setsid()
+        status = build.library_path().read_text() != "machine code"
+    finally:
+        os._exit(status)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_concurrent_processes_build_once(links):
+    processes = [start_building() for _ in range(4)]
+    assert ([os.waitpid(process, 0)[1] for process in processes], links()) == ([0] * 4, 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_killed_build_leaves_no_lock_and_no_half_of_a_library(links, tmp_path):
+    script = tmp_path / "cxx.py"
+    working = script.read_text()
+    script.write_text(
+        "import sys, time\nopen(sys.argv[-1], 'w').write('mach')\ntime.sleep(600 * ('-shared' in sys.argv))"
+    )
+    process = start_building()
+    while not any((tmp_path / "cache").glob("*/library.so")):
+        assert os.waitpid(process, os.WNOHANG) == (0, 0)
+        time.sleep(0.01)
+    os.killpg(process, signal.SIGKILL)
+    os.waitpid(process, 0)
+    script.write_text(working)
+    assert build.library_path().read_text() == "machine code"
+    assert [path for path in (tmp_path / "cache").iterdir() if path.is_dir()] == []
+
+
+def test_a_home_that_cannot_be_written_falls_back(links, tmp_path, monkeypatch, capsys):
+    monkeypatch.delenv("NPU_EMU_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", "relative")
+    monkeypatch.setenv("HOME", os.devnull)  # which stops root too
+    assert build.library_path().is_relative_to(tmp_path / "tmp")
+    assert "is read-only" in capsys.readouterr().err
+    monkeypatch.setenv("TMPDIR", os.devnull)
+    with pytest.raises(BuildError, match="Set NPU_EMU_CACHE_DIR"):
+        build.library_path()
+
+
+def test_a_read_only_cache_is_loaded_from_without_a_compiler(links, monkeypatch):
+    library = build.library_path()
+    library.parent.chmod(0o500)
+    monkeypatch.setenv("CXX", "absent")
+    monkeypatch.setenv("TMPDIR", os.devnull)
+    assert build.library_path() == library
+    library.parent.chmod(0o700)
+
+
+def test_a_library_that_others_can_write_is_rebuilt(links):
+    build.library_path().chmod(0o666)
+    assert (build.library_path().stat().st_mode & 0o777, links()) == (0o755, 2)
+
+
+@pytest.mark.parametrize("variable", ["CXX", "NPU_EMU_CXXFLAGS"])
+def test_an_open_quote_is_named(links, monkeypatch, variable):
+    monkeypatch.setenv(variable, "'g++")
+    with pytest.raises(BuildError, match=variable):
+        build.library_path()
 
 
 def test_concurrent_starts_build_once_and_say_so(links, capsys):
