@@ -68,6 +68,15 @@ def _check_limits(data: bytes) -> None:
             raise ValueError(f"with its aliases expanded it holds more than {MAX_VALUES} values")
 
 
+def _hint(data: bytes, line: int) -> str:
+    """What the eye misses in a file that YAML refuses."""
+    if b"\t" in b"".join(data.splitlines()[line : line + 1]):
+        return " (YAML does not allow tabs for indentation)"
+    if ":\N{NO-BREAK SPACE}".encode() in data:
+        return " (a colon is followed by a no-break space)"
+    return " (the file starts with a Markdown fence)" if data.startswith(b"```") else ""
+
+
 def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
     with path.open("rb") as file:
         data = file.read(limit + 1)
@@ -85,12 +94,7 @@ def read(path: Path) -> dict[Any, Any]:
         raise ProfileError(f"{path}: cannot read the profile: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        tab = (
-            " (YAML does not allow tabs for indentation)"
-            if b"\t" in b"".join(data.splitlines()[line : line + 1])
-            else ""
-        )
-        raise ProfileError(f"{path}, line {line + 1}: not valid YAML: {error.problem}{tab}.") from None
+        raise ProfileError(f"{path}, line {line + 1}: not valid YAML: {error.problem}{_hint(data, line)}.") from None
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position)
         raise ProfileError(f"{path}, line {line + 1}: {error.reason}. Save the profile as UTF-8 text.") from None

@@ -129,6 +129,8 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("variants:\n\tX: {}", "line 2.*tabs"),
         ("name: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("a: " + "[" * 100 + "]" * 100, "nested more than"),
+        ("extends:\N{NO-BREAK SPACE}a2\ndevices: 2", "no-break space"),
+        ("```yaml\nextends: a2\n```", "Markdown fence"),
         ("extends: a2\nMemory: 1 GiB", "unknown key 'Memory'. Did you mean 'memory'"),
         ("extends: a2\nmemory: 1,5 GiB", "Expected a size"),
         ("extends: a2\ndevices: !!bool maybe", "line 2.*'maybe' is no bool"),
