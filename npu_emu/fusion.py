@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from npu_emu.errors import did_you_mean
 from npu_emu.findings import Confidence, Finding, Kind
 
 if TYPE_CHECKING:
@@ -18,7 +20,7 @@ Decomposition = Callable[..., Any]
 """Takes an operator's arguments as its schema orders them, with tensors that hold no data, and computes its results."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Operand:
     """A tensor that has yet to be computed.
 
@@ -33,7 +35,7 @@ class Operand:
     """Whether it is the `.mT` of a contiguous tensor, and is not contiguous itself."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Node:
     """One call in a compiled graph. `node["self"]` is the argument of that name, with a tensor as an `Operand`."""
 
@@ -45,7 +47,7 @@ class Node:
     route: Route
     matmuls: bool
     """Whether the user lets matrix products be fused."""
-    notes: list[Finding] = field(default_factory=list, repr=False)
+    _notes: list[Finding] = field(default_factory=list, init=False, repr=False, compare=False)
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
@@ -65,7 +67,7 @@ class Node:
         advice: str | None = None,
     ) -> None:
         """If the node ends up fused, leave a finding each time that it runs."""
-        self.notes.append(
+        self._notes.append(
             Finding(kind=kind, op=self.op, message=message, source=source, confidence=confidence, advice=advice)
         )
 
@@ -80,7 +82,7 @@ class Unfused:
         return False
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Expression:
     """One call of a builder method, which becomes one line of a kernel's source."""
 
@@ -91,11 +93,21 @@ class Expression:
 class Builder:
     """The `k` of a `@dvm.kernel` function, except that it only writes the calls down.
 
-    Its methods take positional arguments: operands, expressions, numbers, lists and torch's dtypes. Loads and stores
+    Its methods take operands, expressions, numbers, lists and torch's dtypes. Loads and stores
     are added for you. Nothing is promoted, so two tensors must be cast to one dtype.
     """
 
     def __getattr__(self, method: str) -> Callable[..., Expression]:
-        if method.startswith("_"):
-            raise AttributeError(method)
-        return lambda *arguments: Expression(method, arguments)
+        from npu_emu.dvm.builder import OPERATIONS
+
+        if method not in OPERATIONS:
+            raise AttributeError(f"A lowering has no operation {method!r}.{did_you_mean(method, OPERATIONS)}")
+
+        def write_down(*arguments: Any, **keywords: Any) -> Expression:
+            try:
+                call = inspect.signature(OPERATIONS[method]).bind(self, *arguments, **keywords)
+            except TypeError as error:
+                raise TypeError(f"k.{method}(): {error}") from None
+            return Expression(method=method, arguments=call.args[1:])
+
+        return write_down

@@ -43,7 +43,23 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], choice: Choice)
     )(module, inputs)
 
 
+def _no_aot_inductor() -> Exception:
+    return findings.gap("torch.compile", "AOTInductor is not emulated for the npu.")
+
+
 def in_place_of_inductor(module: fx.GraphModule, inputs: Sequence[Any], config: Mapping[str, Any]) -> Any:
     if config.get("aot_inductor.package"):
-        raise findings.gap("torch.compile", "AOTInductor is not emulated for the npu.")
+        raise _no_aot_inductor()
     return compile_graph(module, inputs, options.for_inductor(config, sessions.current().profile))
+
+
+def in_place_of_compile_fx(module: fx.GraphModule, inputs: Sequence[Any], config: Mapping[str, Any]) -> Any:
+    """Its graph need not come from Dynamo, and so may return any structure."""
+    from torch._inductor import compile_fx, virtualized
+
+    if virtualized.V.aot_compilation:
+        raise _no_aot_inductor()
+    compile_flat = partial(in_place_of_inductor, config=config)
+    if compile_fx.graph_returns_tuple(module):
+        return compile_flat(module, inputs)
+    return compile_fx.make_graph_return_tuple(module, inputs, compile_flat)

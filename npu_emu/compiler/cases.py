@@ -35,7 +35,7 @@ def dump(header: str, name: str, group: Group, kernel: KernelWriter) -> None:
     lines = [
         *(f"{symbol} = {hints.get(symbol, _SIZE_WITHOUT_HINT)}" for symbol in sorted(symbols, key=str)),
         *(f"{step.name} = {_example(step.value, show)}" for step in inputs),
-        *(f"{step.name} = {show(step.target)}({show.arguments(step.args, step.kwargs)})" for step in group.steps),
+        *map(show.call, group.steps),
         f"fused = {name}({', '.join(kernel.arguments)})",
         f"torch.testing.assert_close(fused, ({results}), atol=2e-2, rtol=2e-2, equal_nan=True)",
     ]

@@ -13,7 +13,7 @@ from torch._dynamo.variables import ConstantVariable, TensorVariable, ctx_manage
 from torch._dynamo.variables import torch as torch_variables
 from torch._dynamo.variables.user_defined import UserDefinedClassVariable
 
-from npu_emu.compiler import attention, placement, rng
+from npu_emu.compiler import attention, placement, rng, undivided
 from npu_emu.core import session as sessions
 from npu_emu.native import library
 from npu_emu.runtime import amp, devices, grad_scaler, memory, patches
@@ -158,5 +158,6 @@ def install() -> None:
     _teach_functions()
     _hide_the_emulator()
     attention.install()
+    undivided.install()
     sessions.on_start += [_forget_other_chips, placement.watch_whole_operators]
     placement.watch_whole_operators()

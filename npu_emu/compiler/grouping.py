@@ -110,8 +110,42 @@ class _Scheduler:
                 group.needs = max(group.needs, latest.place or 0)
 
 
+def _kinship(group: Group) -> list[tuple[Any, ...]]:
+    """Groups that share one of these read the same tensor, and loop over the same ranges."""
+    if group.product or all(step.is_view for step in group.steps):
+        return []
+    inside = set(group.steps)
+    ranges = group.reduction or str(tuple(group.steps[-1].value.shape))
+    sources = (source for step in group.steps for source in step.operands.values() if source not in inside)
+    return [(source, group.site, ranges) for source in sources]
+
+
+def _join_siblings(order: list[Step | Group]) -> list[Step | Group]:
+    """Move a group up into an earlier one of its kin, if all that it needs is there by then."""
+    places: dict[Step, int] = {}
+    latest: dict[tuple[Any, ...], Group] = {}
+    joined: list[Step | Group] = []
+    for place, item in enumerate(order):
+        if isinstance(item, Step):
+            places[item] = place
+            joined.append(item)
+            continue
+        needs = max([item.needs, *(places.get(each, -1) for step in item.steps for each in step.inputs())])
+        kinship = _kinship(item)
+        for host in filter(None, map(latest.get, kinship)):
+            if needs < (host.place or 0) and len(host.steps) + len(item.steps) <= _LARGEST_SCHEDULER_GROUP:
+                host.steps += item.steps
+                break
+        else:
+            host = item
+            joined.append(item)
+        places.update(dict.fromkeys(item.steps, host.place or 0))
+        latest.update(dict.fromkeys(kinship, host))
+    return joined
+
+
 def schedule(trace: Trace, choice: Choice) -> list[Step | Group]:
-    """The order of execution: unfused steps, and groups whose own steps are in the graph's order."""
+    """The order of execution: unfused steps, and groups whose own steps each follow those that they use."""
     scheduler = _Scheduler(choice)
     for step in trace.inputs:
         scheduler.add_input(step)
@@ -119,10 +153,12 @@ def schedule(trace: Trace, choice: Choice) -> list[Step | Group]:
         (scheduler.add_fused if step.lowered else scheduler.add_unfused)(step)
     scheduler.close()
     numbers = {step: number for number, step in enumerate(trace.steps)}
-    order: list[Step | Group] = []
     for item in scheduler.order:
         if isinstance(item, Group):
             item.steps.sort(key=numbers.__getitem__)
+    takes_siblings = choice.route == "scheduler" and choice.after_reductions
+    order: list[Step | Group] = []
+    for item in _join_siblings(scheduler.order) if takes_siblings else scheduler.order:
         if isinstance(item, Group) and all(step.is_view for step in item.steps):
             for step in item.steps:
                 step.lowered = None

@@ -11,10 +11,16 @@ from npu_emu.compiler.grouping import REDUCTIONS, Group
 from npu_emu.compiler.options import Choice
 from npu_emu.compiler.printing import Printer
 from npu_emu.compiler.steps import SYMBOLIC, Step
+from npu_emu.dvm.arithmetic import DTYPES
 from npu_emu.fusion import Expression, Operand
 
 
-def _dtype(dtype: torch.dtype) -> str:
+def to_dvm_dtype(dtype: Any) -> Any:
+    """The source text for one of torch's dtypes. Anything else is left as it is."""
+    if not isinstance(dtype, torch.dtype):
+        return dtype
+    if dtype not in DTYPES.values():
+        raise NotImplementedError(f"Unsupported dtype for DVM: {dtype}")
     return "dvm.bool_" if dtype == torch.bool else str(dtype).replace("torch.", "dvm.")
 
 
@@ -27,7 +33,10 @@ def _declared(numbers: Any) -> list[int]:
 
 
 class KernelWriter:
-    """`source` defines the kernel. It is called with `arguments`, and returns the values of `stored`."""
+    """`source` defines the kernel. It is called with `arguments`, and returns the values of `stored`.
+
+    `listing` is a string literal with the operators that it replaces.
+    """
 
     def __init__(self, name: str, group: Group, stored: list[Step], choice: Choice, show: Printer) -> None:
         self.stored = stored
@@ -47,9 +56,13 @@ class KernelWriter:
             if self.ktype == "spec" and step in staged:
                 self._lines.append("k.spec_next()")
         for step in stored:
-            self._lines.append(f"k.store({self._values[step]}, {_dtype(step.value.dtype)})")
+            self._lines.append(f"k.store({self._values[step]}, {to_dvm_dtype(step.value.dtype)})")
         body = "".join(f"    {line}\n" for line in self._declarations + self._lines)
-        self.source = f"@dvm.kernel(ktype={self.ktype!r}, dyn_shape={self._dynamic})\ndef {name}(k):\n{body}"
+        builder = name if choice.route == "graph" else f"{name}_build"
+        alias = "" if builder == name else f"\n\n{name} = {builder}\n"
+        self.source = f"@dvm.kernel(ktype={self.ktype!r}, dyn_shape={self._dynamic})\ndef {builder}(k):\n{body}{alias}"
+        calls = "".join(f"{show.call(step)}\n" for step in group.steps)
+        self.listing = f'"""\n{calls}"""\n'
 
     @staticmethod
     def _reduces(step: Step) -> bool:
@@ -76,13 +89,13 @@ class KernelWriter:
         if transposed:
             shape[-2:] = shape[-1], shape[-2]
             return self._declare(
-                (source, "mT"), f"{name}_mT", f"k.load({shape}, {_dtype(dtype)})", f"dense({name}.mT, {dtype})"
+                (source, "mT"), f"{name}_mT", f"k.load({shape}, {to_dvm_dtype(dtype)})", f"dense({name}.mT, {dtype})"
             )
         if not self._reads_in_place(source, operand):
-            return self._declare((source,), name, f"k.load({shape}, {_dtype(dtype)})", f"dense({name}, {dtype})")
+            return self._declare((source,), name, f"k.load({shape}, {to_dvm_dtype(dtype)})", f"dense({name}, {dtype})")
         static = _is_static(operand.strides)
         self._dynamic |= not static
-        declaration = f"k.view_load({shape}, {_declared(operand.strides)}, {_dtype(dtype)})"
+        declaration = f"k.view_load({shape}, {_declared(operand.strides)}, {to_dvm_dtype(dtype)})"
         return self._declare(
             (source,), name, declaration, f"strided({name}, {dtype}, {operand.strides if static else None})"
         )
@@ -97,10 +110,10 @@ class KernelWriter:
             self._dynamic = True
             text, dtype = self._show(value), torch.float32 if isinstance(value, torch.SymFloat) else torch.int64
             name = text if text.isidentifier() else f"number{len(self._inputs)}"
-            return self._declare((text,), name, f"k.scalar({_dtype(dtype)})", text)
+            return self._declare((text,), name, f"k.scalar({to_dvm_dtype(dtype)})", text)
         if isinstance(value, list | tuple):
             return f"[{', '.join(self._text(step, each) for each in value)}]"
-        return _dtype(value) if isinstance(value, torch.dtype) else self._show(value)
+        return to_dvm_dtype(value) if isinstance(value, torch.dtype) else self._show(value)
 
     def _factors(self, step: Step, arguments: tuple[Any, ...]) -> list[str]:
         """A matmul's arguments. A transposed input is read as it is stored, and promoted bfloat16 is narrowed again."""
@@ -117,7 +130,11 @@ class KernelWriter:
         return [*texts[:2], *map(str, flags), *texts[2:]]
 
     def _write(self, step: Step) -> None:
-        lowered = step.lowered if isinstance(step.lowered, Expression) else Expression("copy", (step.lowered,))
+        lowered = (
+            step.lowered
+            if isinstance(step.lowered, Expression)
+            else Expression(method="copy", arguments=(step.lowered,))
+        )
         calls = step.expressions() or [lowered]
         for number, call in enumerate(calls):
             if call.method == "matmul":

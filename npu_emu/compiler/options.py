@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from npu_emu import findings
+from npu_emu.compiler import chips
 from npu_emu.findings import Finding
 from npu_emu.fusion import Route
 from npu_emu.soc.profile import Profile
@@ -104,8 +105,7 @@ def for_inductor(options: Mapping[str, Any], profile: Profile) -> Choice:
     asked = name == "dvm" or DvmGraphFusionPatch._enabled
     if not profile.dvm:
         if asked:
-            error = RuntimeError(f"DVM EXCEPTION. reason: Unrecognized SoC Version: {profile.device_name}")
-            findings.refuse(_OP, error, profile.evidence["dvm"].source, "This chip has no DVM. Do not ask for it.")
+            findings.refuse(_OP, *chips.lacking_dvm(profile))
         message = f"{profile.name} has no DVM, so the graph runs unfused. The chip's own compiler may not take it."
         return Choice(no_fusion=f"{profile.name} has no DVM", notes=(_unverified(message),))
     notes: tuple[Finding, ...] = ()

@@ -16,6 +16,7 @@ from npu_emu.core import dispatcher, operators
 from npu_emu.core.session import Session
 
 _AUTOGRAD = torch._C.DispatchKey.AutogradPrivateUse1
+_AUTOGRAD_NAME = _AUTOGRAD.name  # each look-up of it takes 0.1 ms, and a switch of chip asks about every operator
 
 
 @cache
@@ -67,12 +68,13 @@ def is_hidden_piece(session: Session, step: Step) -> bool:
     return whole and not runs_on_chip(session, step.target)
 
 
+def is_compiling() -> bool:
+    return bool(CompileContext.try_get()) and not torch.compiler.is_exporting()
+
+
 def _trace_whole(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Marks the nodes that an operator is traced as. AOTAutograd copies the mark to those of its gradient."""
-    if (
-        not (CompileContext.try_get() and operators.has_kernel(op.name(), _AUTOGRAD.name))
-        or torch.compiler.is_exporting()
-    ):
+    if not (is_compiling() and operators.has_kernel(op.name(), _AUTOGRAD_NAME)):
         return op._op_dk(_AUTOGRAD, *args, **kwargs)
     if op is attention.SDPA and (result := attention.unless_traceable(*args, **kwargs)) is not None:
         return result
@@ -83,7 +85,7 @@ def _trace_whole(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 def watch_whole_operators(session: Session | None = None) -> None:
     """Composites that the chip runs whole are claimed at its autograd key. Only tracing consults `py_impl`."""
     for name in operators.aten_names():
-        if operators.has_kernel(name, _AUTOGRAD.name) and operators.is_differentiated_in_pieces(
+        if operators.has_kernel(name, _AUTOGRAD_NAME) and operators.is_differentiated_in_pieces(
             operators.describe(name)
         ):
             op = operators.overload(name)

@@ -49,3 +49,6 @@ class Printer:
 
     def arguments(self, args: Any, kwargs: dict[str, Any]) -> str:
         return ", ".join([*map(self, args), *(f"{name}={self(value)}" for name, value in kwargs.items())])
+
+    def call(self, step: Step) -> str:
+        return f"{step.name} = {self(step.target)}({self.arguments(step.args, step.kwargs)})"

@@ -191,7 +191,8 @@ class Program:
     def __init__(self, name: str, trace: Trace, order: list[Step | Group], session: Session, choice: Choice) -> None:
         writer = _Writer(trace, order, session, choice)
         header = _HEADER if writer.kernels else _HEADER.replace("from torch_npu._inductor import dvm\n", "")
-        source = "\n\n".join([header, *(kernel.source for _, kernel in writer.kernels.values()), "def call(args):\n"])
+        definitions = (kernel.listing + kernel.source for _, kernel in writer.kernels.values())
+        source = "\n\n".join([header, *definitions, "def call(args):\n"])
         places = {line: place for line, (_, place) in enumerate(writer.body, source.count("\n") + 1) if place}
         source += "".join(f"    {text}\n" for text, _ in writer.body)
 

@@ -3,50 +3,23 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
-from torch._prims_common import is_contiguous_or_false
-from torch._subclasses import FakeTensor
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from npu_emu import manager
 from npu_emu.compiler import placement
+from npu_emu.compiler.nodes import all_arguments, node_of, tracing
 from npu_emu.compiler.options import Choice
 from npu_emu.compiler.steps import Step, Trace, leaves, symbols_of
 from npu_emu.core.session import Session
 from npu_emu.errors import PluginError
-from npu_emu.fusion import Builder, Decomposition, Node, Operand
+from npu_emu.fusion import Builder, Decomposition, Node
 
 _DEEPEST = 8  # decompositions within decompositions
-
-
-def _settled(number: Any) -> Any:
-    """A symbolic number that has only one value, as a plain one."""
-    if isinstance(number, torch.SymInt) and number.node.expr.is_number:
-        return int(number.node.expr)
-    return number
-
-
-def operand_of(tensor: torch.Tensor) -> Operand:
-    shape, strides = (tuple(map(_settled, numbers)) for numbers in (tensor.shape, tensor.stride()))
-    transposed = False
-    if len(shape) >= 2 and isinstance(strides[-2], int) and strides[-2] == 1 and not is_contiguous_or_false(tensor):
-        with _tracing(tensor):
-            transposed = is_contiguous_or_false(tensor.mT)
-    return Operand(shape, strides, tensor.dtype, tensor.device, transposed)
-
-
-@contextmanager
-def _tracing(tensor: Any) -> Iterator[None]:
-    faking = tensor.fake_mode if isinstance(tensor, FakeTensor) else nullcontext()
-    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast(), enable_python_dispatcher(), faking:
-        yield
 
 
 def _tensors(step: Step) -> list[torch.Tensor]:
@@ -68,12 +41,6 @@ def _obstacle(step: Step) -> str | None:
     if any(isinstance(length, int) and length == 0 for each in tensors for length in each.shape):
         return "a tensor is empty"
     return None
-
-
-def _complete(step: Step) -> Iterator[tuple[torch.Argument, Any]]:
-    for position, argument in enumerate(step.target._schema.arguments):
-        given = position < len(step.args)
-        yield argument, step.args[position] if given else step.kwargs.get(argument.name, argument.default_value)
 
 
 class _Recorder(TorchDispatchMode):
@@ -124,22 +91,6 @@ class _Selector:
         self._session, self._choice = session, choice
         self._symbols = {symbol for each in trace.inputs for symbol, _ in symbols_of(each)}
 
-    def _node(self, step: Step) -> Node:
-        def shown(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return [shown(each) for each in value]
-            if not isinstance(value, Step):
-                return _settled(value)
-            if not isinstance(value.value, torch.Tensor):
-                return _settled(value.value)
-            operand = operand_of(value.value)
-            step.operands[operand] = value
-            return operand
-
-        arguments = {argument.name: shown(value) for argument, value in _complete(step)}
-        result = operand_of(step.value) if isinstance(step.value, torch.Tensor) else None
-        return Node(step.target.name(), arguments, result, self._choice.route, self._choice.matmuls, step.notes)
-
     def _fuse(self, step: Step, node: Node) -> bool:
         verdict = self._session.ask("npu_dvm_supports", node=node)
         if not verdict or node.result is None:
@@ -147,21 +98,24 @@ class _Selector:
             return False
         step.lowered = self._session.ask("npu_dvm_lower", node=node, k=Builder())
         if step.lowered is None:
-            raise PluginError(f"A plugin's npu_dvm_supports takes {node.op}, but no npu_dvm_lower answers for it.")
+            raise PluginError(
+                f"{step.target} not implemented in DVM: a plugin's npu_dvm_supports takes {node.op}, "
+                "but no npu_dvm_lower answers for it."
+            )
         if not step.symbols() <= self._symbols:
             step.lowered, step.reason = None, "it needs a size that is not at hand"
         return step.lowered is not None
 
     def _record(self, step: Step, function: Decomposition) -> tuple[list[Step], Any]:
         args, kwargs = [], {}
-        for argument, value in _complete(step):
+        for argument, value in all_arguments(step):
             value = map_aggregate(value, lambda each: each.value if isinstance(each, Step) else each)
             if argument.kwarg_only:
                 kwargs[argument.name] = value
             else:
                 args.append(value)
         try:
-            with _tracing(_tensors(step)[0]), _Recorder(step) as recorder:
+            with tracing(_tensors(step)[0]), _Recorder(step) as recorder:
                 result = function(*args, **kwargs)
         except Exception as error:
             plugin = getattr(function, "__module__", None)
@@ -202,7 +156,7 @@ class _Selector:
                 replaced[step] = step.args[0][step.args[1]]
                 continue
             step.reason = _obstacle(step) or ""
-            node = None if step.reason else self._node(step)
+            node = None if step.reason else node_of(step, self._choice)
             if node and not self._fuse(step, node) and (found := self._decompose(step, node, depth)):
                 kept += found[0]
                 replaced[step] = found[1]

@@ -34,6 +34,16 @@ def _compile(inductor: Callable[..., Any], wrapper: Any, module: Any, inputs: An
     return backend.in_place_of_inductor(module, inputs, wrapper.config | (keywords.get("config_patches") or {}))
 
 
+def _compile_fx(compile_fx: Callable[..., Any], model_: Any, example_inputs_: Any, *rest: Any, **keywords: Any) -> Any:
+    """Backends that wrap Inductor, such as Dynamo's `CompileCounterWithBackend`, enter it here."""
+    from npu_emu.compiler import backend
+
+    if not (isinstance(model_, torch.fx.GraphModule) and backend.uses_npu(model_, example_inputs_)):
+        return compile_fx(model_, example_inputs_, *rest, **keywords)
+    options = keywords.get("config_patches", rest[1] if len(rest) > 1 else None) or {}
+    return backend.in_place_of_compile_fx(model_, example_inputs_, options)
+
+
 def npugraph_mark_step_begin() -> None:
     """Compiled graphs are never replayed from a capture here, so no output is overwritten by the next step."""
 
@@ -42,4 +52,5 @@ def install() -> None:
     around(torch._TorchCompileInductorWrapper, "__call__", _compile)
     vars(torch.compiler)["npugraph_mark_step_begin"] = npugraph_mark_step_begin
     when_imported("torch._inductor.config", _add_options)
+    when_imported("torch._inductor.compile_fx", lambda module: around(module, "compile_fx", _compile_fx))
     when_imported("torch._dynamo", lambda _: import_module("npu_emu.compiler.dynamo").install())

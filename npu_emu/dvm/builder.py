@@ -159,7 +159,9 @@ class Builder:
         return lengths
 
     def _strides(self, op: str, stride: Any, rank: int) -> _Lengths:
-        strides = self._shape(op, stride)
+        strides = self._lengths(op, stride)
+        if not self._dynamic and any(isinstance(step, int) and step < 0 for step in strides):
+            raise misuse(f"DVM {op}: strides {list(strides)} must not be negative")
         if len(strides) != rank:
             raise misuse(f"DVM {op}: {len(strides)} strides were given for rank {rank}")
         return strides
@@ -338,6 +340,15 @@ class Builder:
                 return
             if follows or value.op in ir.REDUCTIONS:
                 reduced.add(value)
+
+
+_ACCESSES = ("load", "view_load", "global_access", "gather_load", "store", "view_store")
+OPERATIONS: dict[str, Callable[..., NDObject]] = {
+    name: method
+    for name, method in vars(Builder).items()
+    if getattr(method, "__annotations__", {}).get("return") == "NDObject" and name[0] != "_" and name not in _ACCESSES
+}
+"""The methods that compute one value, which are those that a lowering may call."""
 
 
 def _apply(

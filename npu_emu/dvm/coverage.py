@@ -62,6 +62,10 @@ def covered(axis: Axis, plan: Plan) -> list[range]:
     return [range(start, min(start + block, axis.length)) for start in starts]
 
 
+def tile_count(axes: Sequence[Axis], plan: Plan) -> int:
+    return prod(-(-axis.length // plan.tiles.get(axis.name, 1)) for axis in axes)
+
+
 def skipped(axes: Sequence[Axis], plan: Plan) -> int:
     """How many elements no program takes."""
     return prod(axis.length for axis in axes) - prod(sum(map(len, covered(axis, plan))) for axis in axes)

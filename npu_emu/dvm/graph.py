@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any, NamedTuple
 
 from npu_emu import findings
@@ -107,6 +108,8 @@ class Graph:
             walk = sorted((stride, size) for stride, size in zip(strides, x.shape, strict=True) if size > 1)
             if any(stride < 0 or (stride == 0 and 0 not in x.shape) for stride, _ in walk):
                 raise misuse(f"DVM view_store: strides {list(strides)} must be positive for shape {list(x.shape)}")
+            if ir.extent(x.shape, strides) < prod(x.shape):
+                raise misuse(f"DVM view_store: strides {list(strides)} overlap for shape {list(x.shape)}")
         x = self.cast(x, dtype or x.dtype)
         self.stores.append(self._emit("store", [x], x.shape, x.dtype, Access(len(self.stores), strides)))
         return self.stores[-1]

@@ -183,7 +183,8 @@ class _LoopStage:
 
     def __str__(self) -> str:
         loop, plan = self._nest.loop, self._plan
-        head = f"aiv({coverage.describe(self._nest.question)}; grid={dict(plan.grid)}, tiles={dict(plan.tiles)})"
+        tiles, axes = coverage.tile_count(self._nest.axes, plan), coverage.describe(self._nest.question)
+        head = f"aiv(tile_num={tiles}; {axes}; grid={dict(plan.grid)}, tiles={dict(plan.tiles)})"
         lines = [f"{value!r} = Load(buffer {place.buffer})" for value, place in loop.loads.items()]
         lines += [value.definition() for value in loop.steps]
         lines += [f"Store(%{value.number}, buffer {place.buffer})" for value, place in loop.stores + loop.reductions]

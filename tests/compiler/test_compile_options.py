@@ -4,6 +4,7 @@ import logging
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor import config as inductor_config
 from torch._inductor.utils import run_and_get_code
 from torch.testing import assert_close
@@ -117,6 +118,8 @@ def test_the_source_reaches_torchs_tools(caplog):
     assert code in caplog.text
     assert report.kernels[0].source in code
     assert "# plan: axes" in code
+    assert "= torch.ops.aten.sum.dim_IntList(" in code
+    assert f"def {report.kernels[0].name}_build(k):" in code
     namespace = {}
     exec(code, namespace)
     assert_close(namespace["call"]([x])[0], centred(x))
@@ -142,3 +145,40 @@ def test_lazy_fusion_changes_nothing_and_no_compiler_is_imported():
         """,
         TORCH_NPU_LAZY_FUSION="True disable_ops=add level=O1",
     )
+
+
+def test_backends_that_wrap_inductor_reach_dvm():
+    counter = CompileCounterWithBackend("inductor")
+    report, _ = compiled(centred, backend=counter)
+    assert (counter.frame_count, len(report.kernels)) == (1, 1)
+    x = torch.randn(3, device="npu")
+    by_hand = torch._inductor.compile(torch.fx.symbolic_trace(lambda x: {"y": x * 2}), [x], DVM)
+    with explain() as report:
+        assert_close(by_hand(x), {"y": x * 2})
+    assert report.kernels
+
+
+def test_the_scheduler_joins_siblings_unless_the_config_says_so(monkeypatch):
+    def siblings(x):
+        return x + 1, x.sin() * x, x.exp(), x.sum(0), x.amax(0), x.sum(1)
+
+    def groups():
+        return [{op.split("::")[1].split(".")[0] for op in each.ops} for each in compiled(siblings)[0].kernels]
+
+    assert groups() == [{"add", "mul", "exp"}, {"sum", "amax"}, {"sum"}]
+    with DvmGraphFusionPatch():
+        assert len(groups()) == 5
+    monkeypatch.setattr(dvm.config, "disable_post_reduce_fusion", True)
+    assert len(groups()) == 6
+
+
+def test_a_sibling_waits_for_its_inputs_and_for_writes():
+    def function(x, y):
+        first = (x + 1).sin()
+        second = x * first
+        y.add_(1)
+        return second, x - y
+
+    x, y = torch.randn(2, 5, device="npu")
+    expected = function(x.clone(), y.clone())
+    assert_close(torch.compile(function)(x.clone(), y.clone()), expected)

@@ -291,3 +291,43 @@ def test_a_faulty_plugin_is_named(hook, answer, message):
     plugin = type("Faulty", (), {hook: hookimpl(lambda self: answer)})()
     with npu_emu.use("910b", plugins=[plugin]), pytest.raises(npu_emu.PluginError, match=message):
         run(lambda x: x.abs().sin(), randn(4))
+
+
+@pytest.mark.parametrize(
+    ("lower", "message"),
+    [
+        (lambda k, x: k.sqr(x), "Did you mean 'sqrt'"),
+        (lambda k, x: k.add(x), "k.add"),
+        (lambda k, x: k.store(x), "store"),
+    ],
+)
+def test_a_wrong_builder_call_names_its_plugin(lower, message):
+    plugin = type("Faulty", (), {"npu_dvm_lower": hookimpl(lambda self, node, k: lower(k, node["self"]))})()
+    with npu_emu.use("910b", plugins=[plugin]), pytest.raises(npu_emu.PluginError, match=f"'Faulty'.*{message}"):
+        run(torch.abs, randn(4))
+
+
+def test_a_plugin_can_select_the_operators_that_no_route_does():
+    def function(x):
+        rounded = x.round() + x.floor() + x.ceil() + x.trunc().clone() + x.round(decimals=1) + x.round(decimals=-1)
+        return torch.where(torch.logical_or(torch.logical_and(x > 0, x < 9), torch.logical_not(x < 20)), rounded, x)
+
+    x = randn(64) * 20
+    assert len(run(function, x)[1].unfused) == 10
+    plugin = type("Eager", (), {"npu_dvm_supports": hookimpl(lambda self: True)})()
+    with npu_emu.use("910b", plugins=[plugin]):
+        result, report = run(function, x)
+        with pytest.raises(NotImplementedError, match="Unsupported dtype for DVM"):
+            run(torch.abs, x.to(torch.int8))
+    assert_close(result, function(x))
+    assert not report.unfused
+
+
+def test_a_number_may_be_scaled_by_a_dynamic_alpha():
+    def function(x):
+        return torch.add(x, 2, alpha=x.size(0)) + torch.sub(x, x.size(0), alpha=3)
+
+    x = randn(5)
+    result, report = run(function, x, dynamic=True)
+    assert_close(result, function(x))
+    assert not report.unfused

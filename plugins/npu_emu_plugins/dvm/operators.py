@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from npu_emu.api import Builder, Node, Operand
+from npu_emu.api import Builder, Expression, Node, Operand
 
 Dtypes = frozenset[torch.dtype]
-Lowering = Callable[[Builder, Node], Any]
+Lowering = Callable[[Builder, Expression, Node], Any]
 
 BOOL = frozenset({torch.bool})
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32})
@@ -35,8 +35,10 @@ class Entry:
 OPERATORS: dict[str, Entry] = {}
 
 
-def _add(names: str, lower: Lowering, takes: Dtypes = FLOATS, gives: Dtypes | None = None, only: str = "") -> None:
-    entry = Entry(lower, takes, gives or takes, (only,) if only else ("scheduler", "graph"))
+def _add(
+    names: str, lower: Lowering, takes: Dtypes = FLOATS, gives: Dtypes | None = None, routes: str = "scheduler graph"
+) -> None:
+    entry = Entry(lower, takes, gives or takes, tuple(routes.split()))
     OPERATORS.update({name if "::" in name else f"aten::{name}": entry for name in names.split()})
 
 
@@ -57,7 +59,11 @@ def _promoted(k: Builder, node: Node) -> list[Any]:
 def _scaled(k: Builder, value: Any, factor: Any) -> Any:
     if isinstance(factor, int | float) and factor == 1:
         return value
-    return value * factor if isinstance(value, int | float) else k.mul(value, factor)
+    return k.mul(value, factor) if isinstance(value, Operand | Expression) else value * factor
+
+
+def _unary(method: str, k: Builder, node: Node) -> Any:
+    return getattr(k, method)(node["self"])
 
 
 def _plain(method: str, k: Builder, node: Node) -> Any:
@@ -111,6 +117,12 @@ def _reduce(method: str, k: Builder, node: Node) -> Any:
         return getattr(k, method)(value, where, keep)
     total = k.sum(_cast(k, value, torch.float32), where, keep)
     return total if dtype == torch.float32 else k.cast(total, dtype)
+
+
+def _round_to_decimals(k: Builder, node: Node) -> Any:
+    wide, scale = _cast(k, node["self"], torch.float32), 10.0 ** abs(node["decimals"])
+    there, back = (k.mul, k.div) if node["decimals"] >= 0 else (k.div, k.mul)
+    return k.cast(back(k.round(there(wide, scale)), scale), _result(node).dtype)
 
 
 def _full(argument: str, k: Builder, node: Node) -> Any:
@@ -172,12 +184,12 @@ for _name, _method in {
 _add("rsqrt", lambda k, node: k.div(1, k.sqrt(node["self"])))
 _add("neg", lambda k, node: k.mul(node["self"], -1))
 _add("relu", lambda k, node: k.maximum(node["self"], 0))
-_add("clamp_min", partial(_plain, "maximum"), only="scheduler")
-_add("clamp_max", partial(_plain, "minimum"), only="scheduler")
-_add("isfinite", lambda k, node: k.isfinite(node["self"]), FLOATS, BOOL, only="graph")
-_add("bitwise_and.Tensor", partial(_plain, "logical_and"), BOOL, only="scheduler")
-_add("bitwise_or.Tensor", partial(_plain, "logical_or"), BOOL, only="scheduler")
-_add("bitwise_not", partial(_plain, "logical_not"), BOOL, only="scheduler")
+_add("clamp_min", partial(_plain, "maximum"), routes="scheduler")
+_add("clamp_max", partial(_plain, "minimum"), routes="scheduler")
+_add("isfinite", partial(_unary, "isfinite"), FLOATS, BOOL, routes="graph")
+_add("bitwise_and.Tensor", partial(_plain, "logical_and"), BOOL, routes="scheduler")
+_add("bitwise_or.Tensor", partial(_plain, "logical_or"), BOOL, routes="scheduler")
+_add("bitwise_not", partial(_plain, "logical_not"), BOOL, routes="scheduler")
 _add(
     "prims::convert_element_type npu::npu_dtype_cast npu::_npu_dtype_cast npu::npu_dtype_cast_backward "
     "npu::_npu_dtype_cast_backward",
@@ -186,13 +198,21 @@ _add(
 )
 _add("where.self", _select, NUMBERS)
 _add("sum sum.dim_IntList", partial(_reduce, "sum"))
-_add("amax", partial(_reduce, "max"), only="scheduler")
-_add("amin", partial(_reduce, "min"), only="scheduler")
+_add("amax", partial(_reduce, "max"), routes="scheduler")
+_add("amin", partial(_reduce, "min"), routes="scheduler")
 _add("full", partial(_full, "fill_value"), NARROW)
 _add("scalar_tensor", partial(_full, "s"), NARROW)
-_add("expand", partial(_reshaped, "broadcast"), NARROW, only="scheduler")
-_add("unsqueeze squeeze squeeze.dim squeeze.dims", partial(_reshaped, "reshape"), only="scheduler")
-_add(" ".join(RESHAPES), partial(_reshaped, "reshape"), NUMBERS, only="scheduler")
-_add("copy", _copy, NARROW, only="scheduler")
+_add("expand", partial(_reshaped, "broadcast"), NARROW, routes="scheduler")
+_add("unsqueeze squeeze squeeze.dim squeeze.dims", partial(_reshaped, "reshape"), routes="scheduler")
+_add(" ".join(RESHAPES), partial(_reshaped, "reshape"), NUMBERS, routes="scheduler")
+_add("copy", _copy, NARROW, routes="scheduler")
 _add("mm bmm addmm", _matmul)
-_add("baddbmm", _matmul, only="scheduler")
+_add("baddbmm", _matmul, routes="scheduler")
+
+# No route selects these, but a plugin's `npu_dvm_supports` may.
+for _name in ("round", "floor", "ceil", "trunc"):
+    _add(_name, partial(_unary, _name), routes="")
+for _name in ("logical_and", "logical_or", "logical_not"):
+    _add(_name, partial(_plain, _name), BOOL, routes="")
+_add("round.decimals", _round_to_decimals, routes="")
+_add("clone", partial(_unary, "copy"), routes="")

@@ -31,7 +31,9 @@ def _inner_obstacle(factor: Operand, limit: int) -> str | None:
     return f"a factor's inner axis, {inner}, is longer than {limit}" if inner > limit else None
 
 
-def _matmul_obstacle(node: Node, result: Operand, profile: Profile) -> str | None:
+def matmul_obstacle(node: Node, profile: Profile) -> str | None:
+    if node.op not in MATMULS or (result := node.result) is None:
+        return "it is no matmul"
     if not node.matmuls:
         return "matmul fusion is off; INDUCTOR_DVM_ENABLE_MATMUL_FUSION=1 turns it on"
     if is_outer_product(node):
@@ -50,22 +52,33 @@ def _matmul_obstacle(node: Node, result: Operand, profile: Profile) -> str | Non
     return None
 
 
+def type_obstacle(dtypes: Dtypes, node: Node, profile: Profile, gives: Dtypes | None = None) -> str | None:
+    """Every tensor argument must have one of `dtypes`, and so must the result unless `gives` has its own."""
+    for operand in node.operands():
+        if operand.device.type == "cpu" and not profile.dvm_fuses_host_tensors:
+            return "an argument is on the CPU"
+        unchecked = operand is node.arguments.get("condition")
+        if not unchecked and (reason := _tensor_obstacle(operand, dtypes, profile)):
+            return reason
+    return _tensor_obstacle(node.result, gives or dtypes, profile) if node.result else None
+
+
+def emitter_obstacle(node: Node, profile: Profile) -> str | None:
+    """What stands against one of `OPERATORS`, whether or not the node's route selects it."""
+    entry = OPERATORS[node.op]
+    if reason := type_obstacle(entry.takes, node, profile, entry.gives):
+        return reason
+    if node.result and node.result.dtype == torch.int64 and node.arguments.get("alpha", 1) != 1:
+        return "DVM does not multiply in int64"
+    return matmul_obstacle(node, profile) if node.op in MATMULS else None
+
+
 def obstacle(node: Node, profile: Profile) -> str | None:
     entry = OPERATORS.get(node.op)
     if entry is None or node.result is None:
         return "DVM has no such operator"
     if node.route not in entry.routes:
-        return f"only {entry.routes[0]} fusion takes it"
+        return f"only {entry.routes[0]} fusion takes it" if entry.routes else "neither kind of fusion takes it"
     if node.op in RESHAPES and not profile.dvm_fuses_reshape:
         return "reshapes are not fused"
-    for operand in node.operands():
-        if operand.device.type == "cpu" and not profile.dvm_fuses_host_tensors:
-            return "an argument is on the CPU"
-        unchecked = operand is node.arguments.get("condition")
-        if not unchecked and (reason := _tensor_obstacle(operand, entry.takes, profile)):
-            return reason
-    if reason := _tensor_obstacle(node.result, entry.gives, profile):
-        return reason
-    if node.result.dtype == torch.int64 and node.arguments.get("alpha", 1) != 1:
-        return "DVM does not multiply in int64"
-    return _matmul_obstacle(node, node.result, profile) if node.op in MATMULS else None
+    return emitter_obstacle(node, profile)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, NoReturn
 
 from npu_emu.api import Profile
@@ -24,6 +24,8 @@ class Switches(NamedTuple):
     num_cube_core: int
     num_vector_core: int
     ub_size: int
+    enable_welford: bool
+    """Chooses between two Triton kernels for a variance, so it changes nothing here."""
 
     def groups(self, template: str) -> bool:
         return self.enable_symbolic_shape_group_autotune and template in self.symbolic_group_allow_templates
@@ -36,6 +38,7 @@ def read(profile: Profile) -> Switches:
         _memory_ratio(os.environ.get(_RATIO)),
         *_cores(os.environ.get("NPU_DEVICE_LIMIT", ""), profile.cube_cores, profile.vector_cores),
         int(profile.tiling_buffer),
+        os.environ.get("TORCHINDUCTOR_ENABLE_WELFORD") == "1",
     )
     return switches._replace(**{name: _assigned[name] for name in Switches._fields if name in _assigned})
 
@@ -46,18 +49,16 @@ def candidates_kept() -> int:
     return int(text) if text.isdecimal() else 0
 
 
-def serve(namespace: Mapping[str, Any], profile: Callable[[], Profile]) -> Callable[[str], Any]:
-    """Heed what is assigned in a module's namespace, and return the `__getattr__` that supplies the rest."""
+def serve(namespace: Mapping[str, Any], profile: Callable[[], Profile]) -> dict[str, Callable[[], Any]]:
+    """Heed what is assigned in a module's namespace, and return the function that supplies each switch otherwise."""
     global _assigned
     _assigned = namespace
     read(profile())  # upstream stops at import if the core limit is wrong
 
     def look_up(name: str) -> Any:
-        if name not in Switches._fields:
-            raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
         return getattr(read(profile()), name)
 
-    return look_up
+    return {name: partial(look_up, name) for name in Switches._fields}
 
 
 def _items(text: str) -> tuple[str, ...]:

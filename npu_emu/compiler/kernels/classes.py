@@ -1,10 +1,9 @@
-"""`@dvm.kernel` and its kernel classes: DVM bound to the active chip, its tiling plugins and its devices."""
+"""The kernel classes: DVM bound to the active chip, its tiling plugins and its devices."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from collections.abc import Sequence
+from functools import partial
 from math import prod
 from operator import is_
 from typing import Any, TypeVar
@@ -14,8 +13,9 @@ import torch
 from torch import Tensor
 
 from npu_emu import findings
-from npu_emu.compiler import kernels_arguments as arguments
-from npu_emu.compiler.kernels_launch import launch
+from npu_emu.compiler import chips
+from npu_emu.compiler.kernels import arguments
+from npu_emu.compiler.kernels.launch import launch
 from npu_emu.compiler.options import dvm_switch
 from npu_emu.config import Settings
 from npu_emu.core import session as sessions
@@ -29,28 +29,16 @@ from npu_emu.dvm.plan import LoopNest, Plan
 from npu_emu.errors import PluginError
 from npu_emu.native import library
 
-Ascend910B1, Ascend310B1, Ascend910_9391, Ascend950 = 220, 240, 250, 260
-
 _KEPT_PROGRAMS, _KEPT_PLANS = 256, 4096
 
 _Kept = TypeVar("_Kept")
 _plans: WeakKeyDictionary[Session, dict[tuple[Settings, LoopNest], Plan]] = WeakKeyDictionary()
 
 
-def is_ascend950() -> bool:
-    """Upstream's own test, for programs that read it. The emulator asks the profile."""
-    return sessions.current().profile.soc_version >= Ascend950
-
-
-def _require_dvm(session: Session) -> None:
-    if not session.profile.dvm:
-        error = RuntimeError(f"DVM EXCEPTION. reason: Unrecognized SoC Version: {session.profile.device_name}")
-        raise findings.refusal(ir.OP, error, session.profile.evidence["dvm"].source, "This chip has no DVM.")
-
-
 def _dialect(session: Session, casts_back: bool) -> Dialect:
-    _require_dvm(session)
     profile, settings = session.profile, session.settings
+    if not profile.dvm:
+        raise findings.refusal(ir.OP, *chips.lacking_dvm(profile))
     saturates = settings.chip_numerics and settings.saturates(profile)
     return Dialect(profile.dvm_promotes_bf16, casts_back, not settings.chip_numerics, saturates, profile.dvm_gathers)
 
@@ -107,20 +95,21 @@ class TorchKernel(Builder):
         """Plans come from `npu_tile`, and nothing is timed."""
 
     def dump(self) -> str:
-        """The values: as built, or as the latest call typed them."""
-        tiles = sum(
-            prod(-(-axis.length // plan.tiles.get(axis.name, 1)) for axis in loops.axes)
-            for loops, plan in self.launches
-        )
-        graph = self._latest.graph if self._latest else self._graph
+        """The typed values. A dynamic kernel shows those of its latest call."""
+        program = self._shown()
+        tiles = sum(coverage.tile_count(loops.axes, plan) for loops, plan in program.launches) if program else 0
+        graph = program.graph if program else self._graph
         return ir.block(f"vgraph(tile_num={tiles})", (value.definition() for value in graph.values))
 
     def das(self) -> str:
         """The stages and their plans. A dynamic kernel has none until it is called."""
-        self._follow_session()
-        program = self._latest if self._dynamic else self._program((), ())
+        program = self._shown()
         programs = max((prod(plan.grid.values()) for _, plan in program.launches), default=0) if program else 0
         return f"// target={self.name}, block_dim={programs}\n{program or ''}"
+
+    def _shown(self) -> Program | None:
+        self._follow_session()
+        return self._latest if self._dynamic else self._program((), ())
 
     def _follow_session(self) -> None:
         """Drop what was made for another chip. Each session has its own settings, and replaces them on a change."""
@@ -261,65 +250,3 @@ class DynGraphSplitKernel(DynKernel):
 
     def run(self, *inputs_and_outputs: Any) -> None:
         raise _no_run("DynGraphSplitKernel")
-
-
-KERNEL_FACTORY: dict[tuple[str, bool], Callable[[], TorchKernel]] = {
-    ("split", False): GraphSplitKernel,
-    ("split", True): DynGraphSplitKernel,
-    **{
-        (name, dynamic): partial(DynKernel if dynamic else TorchKernel, ktype, flags | Builder.F_DYN * dynamic)
-        for name, ktype, flags in (
-            ("vector", Builder.K_VEC, 0),
-            ("spec", Builder.K_VEC, Builder.F_SPEC),
-            ("mix", Builder.K_MIX, 0),
-        )
-        for dynamic in (False, True)
-    },
-}
-
-
-def _synchronize(kobj: TorchKernel, given: Sequence[Any]) -> None:
-    """What `dvm.config.debug_mode` adds to a call."""
-    try:
-        torch.accelerator.synchronize()
-    except Exception as error:
-        kinds = [
-            f"Tensor(shape={tuple(each.shape)}, dtype={each.dtype}, device={each.device})"
-            if isinstance(each, Tensor)
-            else type(each).__name__
-            for each in given
-        ]
-        shapes = ",".join(str(each.shape) for each in given if isinstance(each, Tensor))
-        facts = {"kernel_name": kobj.name, "dump_id": shapes, "args": kinds, "dump": kobj.dump(), "das": kobj.das()}
-        lines = [f"{name}={fact}" for name, fact in facts.items()]
-        print("DVM debug sync failed.", *lines, f"error={type(error).__name__}: {error}", sep="\n", file=sys.stderr)
-        raise
-
-
-def kernel(ktype: str = "split", dyn_shape: bool = False) -> Callable[[Callable[[Any], object]], Any]:
-    """Decorate a function that builds a kernel on its one argument. It runs once, now.
-
-    The result is called with the inputs and returns the outputs. Its `run` takes the outputs too, and its `kobj` is
-    the kernel. `ktype` is `vector`, `spec`, `mix` or `split`.
-    """
-
-    def decorate(build: Callable[[Any], object]) -> Any:
-        kobj = KERNEL_FACTORY[ktype, dyn_shape]()
-        kobj.name = kobj.fullname = getattr(build, "__name__", "<unknown>")
-        build(kobj)
-        kobj.setup()
-
-        def entry(method: Callable[..., Any]) -> Any:
-            def call(*given: Any, **ignored: Any) -> Any:
-                result = method(*given)
-                if dvm_switch("debug_mode"):
-                    _synchronize(kobj, given)
-                return result
-
-            return call
-
-        function: Any = wraps(build)(entry(kobj))
-        function.run, function.kobj = entry(kobj.run), kobj
-        return function
-
-    return decorate

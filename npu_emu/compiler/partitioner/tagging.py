@@ -12,8 +12,8 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 import npu_emu
-from npu_emu.compiler.partitioner_support import Support, subgraphs, tensors_of
-from npu_emu.compiler.partitioner_types import BACKEND, DelegationSpec, Partitioner, PartitionResult
+from npu_emu.compiler.partitioner.contract import BACKEND, DelegationSpec, Partitioner, PartitionResult
+from npu_emu.compiler.partitioner.support import Support, subgraphs, tensors_of
 from npu_emu.errors import ConfigError
 
 _TAG = "delegation_tag"

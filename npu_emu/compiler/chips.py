@@ -1,0 +1,19 @@
+"""How upstream's compiler tells the chips apart."""
+
+from __future__ import annotations
+
+from npu_emu.core import session as sessions
+from npu_emu.soc.profile import Profile
+
+Ascend910B1, Ascend310B1, Ascend910_9391, Ascend950 = 220, 240, 250, 260
+
+
+def is_ascend950() -> bool:
+    """Upstream's own test, for programs that read it. The emulator asks the profile."""
+    return sessions.current().profile.soc_version >= Ascend950
+
+
+def lacking_dvm(profile: Profile) -> tuple[Exception, str, str]:
+    """The error, its source and the advice, for asking a chip without DVM for it."""
+    error = RuntimeError(f"DVM EXCEPTION. reason: Unrecognized SoC Version: {profile.device_name}")
+    return error, profile.evidence["dvm"].source, "This chip has no DVM. Do not ask for it."
