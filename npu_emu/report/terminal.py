@@ -55,12 +55,17 @@ def _entry(report: Report, entry: Entry, width: int | None) -> Iterator[Text]:
             yield Text.assemble((f"  {label * (not number)}".ljust(_INDENT), "dim"), (part, _STYLES.get(label, "")))
 
 
+def _short(op: str) -> str:
+    """An operator without its overload. A name such as `torch.compile` has none."""
+    return op.removeprefix("aten::").partition(".")[0] if "::" in op else op
+
+
 def _doubts(report: Report, entries: Sequence[Entry], width: int | None) -> Iterator[Text]:
     """Unverified findings can run to dozens for one call of a model, so they get one row for each line."""
     by_line = [list(group) for _, group in groupby(entries, lambda entry: (entry.file, entry.line))]
     for group in by_line[:_MOST_DOUBTS]:
         socs = [run.soc for run in report.runs if any(run.soc in entry.socs for entry in group)]
-        ops = list(dict.fromkeys(entry.op.removeprefix("aten::").partition(".")[0] or entry.op for entry in group))
+        ops = list(dict.fromkeys(_short(entry.op) for entry in group))
         named = ", ".join(ops[:4]) + (f" and {len(ops) - 4} more" if len(ops) > 4 else "")
         yield _heading(group[0], printable(f"  {named}"), (printable(f"  ({wording.chips(report, socs)})"), "dim"))
     more = f"And {wording.counted(len(by_line) - _MOST_DOUBTS, 'more line')}. " * (len(by_line) > _MOST_DOUBTS)

@@ -57,6 +57,11 @@ def test_all_four_chips_run_by_default_and_findings_merge(check):
     assert "1 MiB of 60.96 GiB" in result.out and "[4/4] ascend950" in result.err
 
 
+def test_a_row_of_doubts_names_operators_and_functions(check):
+    code = "from pretend import *\nfor op in 'aten::add.Tensor', 'torch.compile': report('unverified', op, 'perhaps')"
+    assert "train.py:2  add, torch.compile" in check(code=code).out
+
+
 def test_variants_and_profiles_get_runs_of_their_own(check):
     Path("small.yaml").write_text("extends: a2\nname: small\nmemory: 1 GiB")
     result = check(code="import pretend", soc="A2,910b,Ascend910B4,small.yaml")
