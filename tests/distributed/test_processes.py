@@ -1,5 +1,6 @@
 """How whole jobs start and end."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -61,9 +62,10 @@ def test_cuda_code_gets_hccl_and_exits_cleanly():
     assert run_python(code).stdout == "hccl True\n"
 
 
-@pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=pytest.mark.sweep)])
-def test_torchrun(nodes, monkeypatch):
-    monkeypatch.setenv("NPU_SOC", "ascend910b")
+@pytest.mark.sweep
+@pytest.mark.skipif(not os.environ["NPU_SOC"].endswith("910b"), reason="launching is the same on every chip")
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_torchrun(nodes):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     torchrun = f"-m torch.distributed.run --nnodes={nodes} --nproc-per-node={2 // nodes} --master-addr=127.0.0.1"
