@@ -73,7 +73,8 @@ def _less_distance(box: Boxes, truth: Boxes, mode: int) -> Tensor:
 def iou(boxes: Tensor, truths: Tensor, mode: int) -> Tensor:
     """Each side of a box counts 0.01 longer. Chips before 950 take the boxes in float16."""
     modern = facts.fact("npu_iou", "aclnn") == "yes"
-    box, truth = _pairs(*((each if modern else each.half()).t() for each in (boxes, truths)), False, True)
+    first, second = ((each if modern else each.half()).t() for each in (boxes, truths))
+    box, truth = _pairs(first, second, False, True)
     result = _ratio(box.common(truth).area(_MARGIN if modern else 0), box.area(_MARGIN), truth.area(_MARGIN), mode)
     return rounded(result if modern else result.half(), boxes)
 
