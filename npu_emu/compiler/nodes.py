@@ -81,7 +81,8 @@ def fx_rule(obstacle: Callable[[Node, Profile], str | None]) -> Callable[[fx.Nod
     def rule(node: fx.Node) -> bool:
         if not isinstance(node.target, OpOverload):
             return False
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: Step(each.name, each.meta.get("val")))
+        inputs: dict[fx.Node, Any] = {each: Step(each.name, each.meta.get("val")) for each in node.all_input_nodes}
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), inputs.__getitem__)
         step = Step(node.name, node.meta.get("val"), node.target, tuple(args), dict(kwargs))
         return not obstacle(node_of(step, Choice(route="graph", matmuls=True)), sessions.current().profile)
 

@@ -82,12 +82,15 @@ def _trace_whole(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         return op._op_dk(_AUTOGRAD, *args, **kwargs)
 
 
+@cache
+def _unwatched() -> set[str]:
+    """The composites that no chip has claimed so far."""
+    return {name for name in operators.aten_names() if operators.is_differentiated_in_pieces(operators.describe(name))}
+
+
 def watch_whole_operators(session: Session | None = None) -> None:
     """Composites that the chip runs whole are claimed at its autograd key. Only tracing consults `py_impl`."""
-    for name in operators.aten_names():
-        if operators.has_kernel(name, _AUTOGRAD_NAME) and operators.is_differentiated_in_pieces(
-            operators.describe(name)
-        ):
-            op = operators.overload(name)
-            if _AUTOGRAD not in op.py_kernels:
-                op.py_impl(_AUTOGRAD)(partial(_trace_whole, op))
+    for name in [name for name in _unwatched() if operators.has_kernel(name, _AUTOGRAD_NAME)]:
+        _unwatched().remove(name)
+        if _AUTOGRAD not in (op := operators.overload(name)).py_kernels:
+            op.py_impl(_AUTOGRAD)(partial(_trace_whole, op))

@@ -275,6 +275,7 @@ def train_both(model, sizes):
     assert set(kinds(found)) <= {"numerics", "unverified"}
 
 
+@pytest.mark.sweep
 def test_a_small_distilbert_trains_as_in_eager():
     from transformers import DistilBertConfig, DistilBertForSequenceClassification
 

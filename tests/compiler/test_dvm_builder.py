@@ -371,9 +371,12 @@ def test_mistakes_in_a_call(ktype, dynamic, call, message):
 def test_the_ir_prints():
     total = kernel_for(lambda k, x: k.sum(k.abs(x), [1]), [torch.ones(8, 40)], "vector")
     assert total.__name__ == "build"
+    total(torch.ones(8, 40, device="npu"))
+    ((_, plan),) = total.kobj.launches
+    tiles = -(-8 // plan.tiles["x0"]) * -(-40 // plan.tiles["r1"])
     assert total.kobj.dump().splitlines()[:3] == [
-        "vgraph(tile_num=0) {",
+        f"vgraph(tile_num={tiles}) {{",
         "  %0[8, 40]<float32> = Load(#0)",
         "  %1[8, 40]<float32> = Abs(%0)",
     ]
-    assert "aiv(x0=8, r1=40; grid=" in total.kobj.das()
+    assert f"aiv(tile_num={tiles}; x0=8, r1=40; grid=" in total.kobj.das()

@@ -151,7 +151,8 @@ _FILL_VALUES = {
 _FILL_ARGUMENTS = {"full_like": "fill_value", "new_full": "fill_value", "fill.Scalar": "value"}
 
 _FOR_ANY_DTYPE: dict[str, Decomposition] = {
-    **dict.fromkeys(("rsub.Scalar", "rsub.Tensor"), _rsub),
+    "rsub.Scalar": _rsub,
+    "rsub.Tensor": _rsub,
     "masked_fill.Scalar": lambda x, mask, value: torch.where(mask, x.new_full((), value), x),
 }
 _FOR_FLOATS: dict[str, Decomposition] = {

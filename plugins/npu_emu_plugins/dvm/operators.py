@@ -15,7 +15,7 @@ import torch
 from npu_emu.api import Builder, Expression, Node, Operand
 
 Dtypes = frozenset[torch.dtype]
-Lowering = Callable[[Builder, Expression, Node], Any]
+Lowering = Callable[[Builder, Node], Any]
 
 BOOL = frozenset({torch.bool})
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32})
