@@ -26,6 +26,6 @@ class NPUDTensorTestBase(DTensorTestBase):
 
 class FSDPNPUTest(common_fsdp.FSDPTest):
     @classmethod
-    def _run(cls, rank: int, *arguments: Any, **keywords: Any) -> None:  # type: ignore[override]
+    def _run(cls, rank: int, *arguments: Any, **keywords: Any) -> None:
         torch.get_device_module("npu").set_device(rank % _devices)
         super()._run(rank, *arguments, **keywords)
