@@ -14,7 +14,7 @@ from npu_emu.ops.fused.activations import fast_gelu
 from npu_emu.ops.fused.narrow import unpack_scale
 from npu_emu.ops.fused.precision import widened
 from npu_emu.ops.fused.registry import fused
-from npu_emu.ops.fused.scaled import is_packed
+from npu_emu.ops.fused.scaled import antiquantised, is_packed, right_scale
 
 _PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
@@ -35,9 +35,7 @@ def _activated(x: Tensor, name: str) -> Tensor:
 def _layer(x: Tensor, weight: Tensor, own: Mapping[str, Tensor], number: int) -> Tensor:
     weight = widened(weight)
     if (scale := own.get(f"antiquant_scale{number}")) is not None:
-        groups = weight.unflatten(0, (len(torch.atleast_2d(scale)), -1))
-        offset = own.get(f"antiquant_offset{number}", torch.zeros_like(scale))
-        weight = ((groups + offset.unsqueeze(-2)) * scale.unsqueeze(-2)).to(scale.dtype).flatten(0, 1)
+        weight = antiquantised(weight, right_scale(scale), own.get(f"antiquant_offset{number}"), scale.dtype)
     y = widened(x) @ widened(weight) + own.get(f"bias{number}", 0)
     if (scale := own.get(f"deq_scale{number}")) is not None:
         return y * (unpack_scale(scale)[0] if is_packed(scale) else scale)

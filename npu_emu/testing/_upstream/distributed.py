@@ -3,12 +3,25 @@
 from __future__ import annotations
 
 from functools import wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from npu_emu.testing._upstream.skips import Test, has_devices
+
+
+class Skip(NamedTuple):
+    exit_code: int
+    message: str
+
+
+TEST_SKIPS = {
+    "multi-npu": Skip(75, "Multi-NPU condition not satisfied"),
+    **{f"multi-npu-{count}": Skip(75, f"Need at least {count} ASCEND devices") for count in range(1, 9)},
+    "hccl": Skip(76, "c10d not compiled with HCCL support"),
+    "known_issues": Skip(77, "Test skipped due to known issues"),
+}
 
 
 def init_pg(backend: str = "hccl", world_size: int = 1, rank: int = 0, file_name: str = "file://") -> None:
