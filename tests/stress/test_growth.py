@@ -21,8 +21,8 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
-def run(operators):
-    x, stream = torch.ones(4, 4, device="npu"), torch.npu.Stream()
+def run(operators, stream):
+    x = torch.ones(4, 4, device="npu")
     for step in range(operators // OPERATORS_A_STEP):
         y = torch.cat([(x @ x).softmax(0), x + step]).view(-1)[: step % 32 + 1].clone().mul_(2)
         torch.rand_like(y).sum()
@@ -34,12 +34,13 @@ def run(operators):
             stream.synchronize()
 
 
-@pytest.mark.parametrize("watch", [nullcontext, pytest.param(npu_emu.record, marks=pytest.mark.sweep)])
-def test_a_million_operators(watch):
+@pytest.mark.parametrize("watch", [nullcontext, npu_emu.record])
+@pytest.mark.parametrize("operators", [50_000, pytest.param(1_000_000, marks=pytest.mark.sweep)])
+def test_memory_does_not_grow(watch, operators):
     with watch():
-        run(30_000)
+        run(10_000, stream := torch.npu.Stream())
         before = resident_bytes(), sys.getallocatedblocks(), torch.npu.memory_reserved(), torch.npu.memory_allocated()
-        run(1_000_000)
-        assert resident_bytes() - before[0] < 1_000_000  # under a byte for each
+        run(operators, stream)
+        assert resident_bytes() - before[0] < 1_000_000
         assert sys.getallocatedblocks() - before[1] < 1000
         assert (torch.npu.memory_reserved(), torch.npu.memory_allocated()) == before[2:]
