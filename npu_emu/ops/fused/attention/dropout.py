@@ -43,13 +43,13 @@ def next_seed_and_offset() -> tuple[int, int]:
     return seed, offset
 
 
-def _bytes_for(count: int) -> int:
+def bytes_for(count: int) -> int:
     return (count + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT // 8
 
 
 def draw(count: int, keep: float, seed: int, offset: int) -> Tensor:
     source = random.Random(seed % _WORD * _WORD + offset % _WORD)  # torch's CPU generator keeps 32 bits of a seed
-    mask = torch.empty(_bytes_for(count), dtype=torch.uint8)
+    mask = torch.empty(bytes_for(count), dtype=torch.uint8)
     place_values = 1 << torch.arange(8, dtype=torch.uint8)
     for part in mask.split(_CHUNK) if count else ():
         words = torch.frombuffer(bytearray(source.randbytes(len(part) * 32)), dtype=torch.int32) & 0xFFFFFF
@@ -58,7 +58,7 @@ def draw(count: int, keep: float, seed: int, offset: int) -> Tensor:
 
 
 def _fake_mask(like: Tensor, size: Sequence[int], *_: Any, **__: Any) -> Tensor:
-    return like.new_empty(_bytes_for(prod(size)), dtype=torch.uint8)
+    return like.new_empty(bytes_for(prod(size)), dtype=torch.uint8)
 
 
 @fused("_npu_dropout_gen_mask.Tensor", fake=_fake_mask)

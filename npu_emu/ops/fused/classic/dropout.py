@@ -11,7 +11,7 @@ from torch import Tensor
 
 from npu_emu.core import operators
 from npu_emu.native import library
-from npu_emu.ops.fused.attention.dropout import Dropout, _bytes_for, draw, next_seed_and_offset
+from npu_emu.ops.fused.attention.dropout import Dropout, bytes_for, draw, next_seed_and_offset
 from npu_emu.ops.fused.precision import rounded, widened
 from npu_emu.ops.fused.registry import Backward, fused
 from npu_emu.ops.registry import kernel
@@ -54,7 +54,7 @@ def generate_mask(size: Sequence[int], p: float, *, device: torch.device | None,
 
 
 def _fake_bits(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty(_bytes_for(x.numel()), dtype=torch.uint8)
+    return x.new_empty(x.shape), x.new_empty(bytes_for(x.numel()), dtype=torch.uint8)
 
 
 @fused("_npu_dropout", gradients=["input"], backward=_through("npu_dropout_backward"), fake=_fake_bits)
@@ -97,7 +97,7 @@ def _softmax_backward(incoming: Sequence[Tensor], named: Mapping[str, Any], resu
 
 
 def _fake_softmax(x: Tensor, other: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return x.new_empty(8 * _bytes_for(x.numel()), dtype=torch.uint8), x.new_empty(x.shape), x.new_empty(x.shape)
+    return x.new_empty(8 * bytes_for(x.numel()), dtype=torch.uint8), x.new_empty(x.shape), x.new_empty(x.shape)
 
 
 @fused(
