@@ -58,9 +58,8 @@ def _check_limits(data: bytes) -> None:
             anchor, start = open_collections.pop()
             sizes[anchor] = total - start
         elif isinstance(event, yaml.ScalarEvent) and len(event.value) > MAX_CHARACTERS:
-            raise ValueError(
-                f"the value on line {event.start_mark.line + 1} is longer than {MAX_CHARACTERS} characters"
-            )
+            line = event.start_mark.line + 1 if event.start_mark else 1
+            raise ValueError(f"the value on line {line} is longer than {MAX_CHARACTERS} characters")
         total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if len(open_collections) > MAX_DEPTH:
             raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")

@@ -152,7 +152,7 @@ def _compiled_problems(example: Example) -> Iterator[str]:
 
 def _concerns(spy: Spy, example: Example) -> bool:
     """Whether the plugin has anything to say about the call, which is far cheaper to ask than to compile it."""
-    from npu_emu.compiler.selection import operand_of
+    from npu_emu.compiler.nodes import operand_of
 
     def shown(value: Any) -> Any:
         return replace(operand_of(value), device=torch.device("npu", 0)) if isinstance(value, torch.Tensor) else value
@@ -161,9 +161,8 @@ def _concerns(spy: Spy, example: Example) -> bool:
     defaults = [each.default_value for each in example.op.schema.arguments[len(example.arguments) :]]
     arguments = dict(zip(example.op.arguments, map(shown, (*example.arguments, *defaults)), strict=True))
     result = example.function(*example.arguments)
-    node = Node(
-        example.op.name, arguments, shown(result) if isinstance(result, torch.Tensor) else None, "scheduler", True
-    )
+    described = shown(result) if isinstance(result, torch.Tensor) else None
+    node = Node(op=example.op.name, arguments=arguments, result=described, route="scheduler", matmuls=True)
     if spy.ask("npu_dvm_supports", node=node) or spy.ask("npu_dvm_decompose", node=node):
         return True
     return bool(

@@ -41,6 +41,11 @@ def _not_on_npu() -> Exception:
     )
 
 
+def _output_not_on_npu(device: torch.device) -> Exception:
+    message = f"output with device {device} doesn't match the desired device NPU"
+    return RuntimeError(message + error_suffix("OPS", ErrorCode.PARAM))
+
+
 def _judge_put_on_host(call: Call) -> None:
     """A CPU tensor is left to torch's own kernel, which gets the indices and can fetch a single value."""
     if call["values"].dim() and not call["values"].is_cpu:
@@ -58,11 +63,12 @@ def _judge_mixed(mixing: Mixing, wrapper: bool, call: Call) -> None:
     # Indices are fetched from wherever they are, another npu included.
     fetched = {"indices"}.intersection(mixing.host_arguments)
     tensors = [(name, each) for name, each in call.tensors() if name not in fetched and not mixing.allows(name, each)]
-    if not wrapper and any(tensor.device.type != "npu" for _, tensor in tensors):
-        return call.refuse(_not_on_npu())
-    # The wrapper looks at `out` arguments first.
+    # Both the wrapper and a kernel look at `out` arguments first.
     outs = {argument.name for argument in call.op.schema.arguments if argument.is_out}
     tensors.sort(key=lambda named: named[0] not in outs)
+    for name, tensor in () if wrapper else tensors:
+        if tensor.device.type != "npu":
+            return call.refuse(_output_not_on_npu(tensor.device) if name in outs else _not_on_npu())
     for name, tensor in tensors:
         if tensor.device != (common := tensors[0][1].device):
             base, _, overload = call.op.name.partition("::")[2].partition(".")
