@@ -34,7 +34,7 @@ def _settled(number: Any) -> Any:
     return number
 
 
-def _operand(tensor: torch.Tensor) -> Operand:
+def operand_of(tensor: torch.Tensor) -> Operand:
     shape, strides = (tuple(map(_settled, numbers)) for numbers in (tensor.shape, tensor.stride()))
     transposed = False
     if len(shape) >= 2 and isinstance(strides[-2], int) and strides[-2] == 1 and not is_contiguous_or_false(tensor):
@@ -60,14 +60,14 @@ def node_of(step: Step, choice: Choice) -> Node:
             return _settled(value)
         if not isinstance(value.value, torch.Tensor):
             return _settled(value.value)
-        operand = _operand(value.value)
+        operand = operand_of(value.value)
         step.operands[operand] = value
         return operand
 
     node = Node(
         op=step.target.name(),
         arguments={argument.name: shown(value) for argument, value in all_arguments(step)},
-        result=_operand(step.value) if isinstance(step.value, torch.Tensor) else None,
+        result=operand_of(step.value) if isinstance(step.value, torch.Tensor) else None,
         route=choice.route,
         matmuls=choice.matmuls,
     )
