@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import metadata
@@ -113,15 +113,49 @@ def _signed(answer: Any, plugin: str, hook: str) -> Any:
 
 
 def _accountable(function: Callable[..., Any], plugin: str, hook: str) -> Callable[..., Any]:
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: Any, **keywords: Any) -> Any:
         try:
-            return _signed(function(*arguments), plugin, hook)
+            return _signed(function(*arguments, **keywords), plugin, hook)
         except ConfigError:
             raise  # the user's mistake, not the plugin's
         except Exception as error:
             raise failure(plugin, hook, error) from error
 
     return call
+
+
+def _accountable_wrapper(function: Callable[..., Any], plugin: str, hook: str, *, one: bool) -> Callable[..., Any]:
+    """A wrapper returns the hook's one answer, or the list of all. Those that it passes on keep their plugin."""
+
+    def checked(answer: Any) -> Any:
+        return _signed(answer, getattr(answer, "plugin", None) or plugin, hook)
+
+    def call(*arguments: Any, **keywords: Any) -> Generator[None, Any, Any]:
+        try:
+            result = yield from function(*arguments, **keywords)
+            return checked(result) if one else [checked(answer) for answer in result if answer is not None]
+        except (ConfigError, PluginError):
+            raise
+        except Exception as error:
+            raise failure(plugin, hook, error) from error
+
+    return call
+
+
+def _hold_to_account(caller: pluggy.HookCaller, impl: pluggy.HookImpl, plugin: str) -> None:
+    hook = caller.name
+    if caller.spec is None:
+        if not impl.optionalhook:
+            raise PluginError(f"Plugin {plugin!r} implements {hook!r}, which is no hook.{did_you_mean(hook, _HOOKS)}")
+    elif impl.hookwrapper:
+        raise PluginError(f"Plugin {plugin!r} wraps {hook} in the old style. Use @hookimpl(wrapper=True).")
+    elif not impl.wrapper:
+        impl.function = _accountable(impl.function, plugin, hook)  # type: ignore[misc]
+    elif hook == "npu_register_ops":
+        raise PluginError(f"Plugin {plugin!r} cannot wrap {hook}. Its `kernels` already hold those of lower plugins.")
+    else:
+        one = caller.spec.opts["firstresult"]
+        impl.function = _accountable_wrapper(impl.function, plugin, hook, one=one)  # type: ignore[misc]
 
 
 class Plugins:
@@ -160,19 +194,16 @@ class Plugins:
                 raise PluginError(f"Plugin {name!r} defines {hook} without @hookimpl, so it would never be called.")
         for caller in callers:
             for impl in caller.get_hookimpls():
-                if impl.plugin is not plugin or impl.wrapper or impl.hookwrapper:
-                    continue
-                if caller.name not in _HOOKS and not impl.optionalhook:
-                    raise PluginError(
-                        f"Plugin {name!r} implements {caller.name!r}, which is no hook."
-                        f"{did_you_mean(caller.name, _HOOKS)}"
-                    )
-                impl.function = _accountable(impl.function, name, caller.name)  # type: ignore[misc]
+                if impl.plugin is plugin:
+                    _hold_to_account(caller, impl, name)
         self.loaded.append(PluginInfo(name, origin, tuple(caller.name for caller in callers)))
 
     def call_lowest_first(self, hook: str, **arguments: Any) -> None:
         for impl in getattr(self.hook, hook).get_hookimpls():
-            impl.function(*(arguments[name] for name in impl.argnames))
+            impl.function(
+                *(arguments[name] for name in impl.argnames),
+                **{name: arguments[name] for name in impl.kwargnames if name in arguments},
+            )
 
     def implement(self, hook: str) -> bool:
         return any(hook in plugin.hooks for plugin in self.loaded)

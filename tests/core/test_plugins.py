@@ -157,3 +157,39 @@ def test_a_finding_in_the_backward_pass_gets_the_line_of_backward():
         loss = ones().requires_grad_().sin().sum()
         line = (loss.backward(), this_line())[1]
     assert [(finding.op, finding.file, finding.line) for finding in findings] == [("aten::cos", __file__, line)]
+
+
+def wrapper(hook, function):
+    return type("outer", (), {hook: staticmethod(hookimpl(wrapper=True)(function))})
+
+
+def test_a_hook_may_give_its_arguments_defaults():
+    def guard(profile=None):
+        return GuardRule(device_count=3)
+
+    with npu_emu.use(CHIP, plugins=[plugin(npu_guard=guard, npu_register_ops=lambda kernels, profile=None: None)]):
+        assert (torch.npu.device_count(), ones().sum().item()) == (3, 3)
+
+
+def test_a_wrapper_can_change_an_answer():
+    def never_fall_back(op):
+        rule = yield
+        return Rule(where="nowhere") if rule.where == "cpu" else rule
+
+    with npu_emu.use(CHIP, plugins=[wrapper("npu_fallback_policy", never_fall_back)]):
+        assert (ones() + 1).tolist() == [2, 2, 2]
+        with pytest.raises(RuntimeError, match="Plugin 'outer' refuses 'aten::fmax"):
+            torch.fmax(ones(), ones())
+
+
+@pytest.mark.parametrize(
+    ("hook", "text"),
+    [("npu_gaurd", "Did you mean 'npu_guard'"), ("npu_guard", "must return a GuardRule"), ("npu_register_ops", "wrap")],
+)
+def test_a_faulty_wrapper_is_named(hook, text):
+    def junk():
+        yield
+        return ["junk"]
+
+    with pytest.raises(npu_emu.PluginError, match=f"'outer'.*{text}"), npu_emu.use(CHIP, plugins=[wrapper(hook, junk)]):
+        ones()
