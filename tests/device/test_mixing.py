@@ -45,7 +45,8 @@ def test_mixed_devices_are_refused(name, two_devices):
         if x.device == y.device:
             NEED_ONE_DEVICE[name](x, y)
             continue
-        with npu_emu.record() as findings, pytest.raises(RuntimeError, match=SAME_DEVICE):
+        text = "output with device cpu doesn't match the desired device" if name == "out" and y.is_cpu else SAME_DEVICE
+        with npu_emu.record() as findings, pytest.raises(RuntimeError, match=text):
             NEED_ONE_DEVICE[name](x, y)
         assert "error" in kinds(findings)
 
@@ -170,8 +171,3 @@ def test_a_packed_sequence_keeps_its_sizes_on_the_cpu(layer):
         return result.cpu(), lengths, torch.autograd.grad(result.sum(), padded)[0].cpu()
 
     assert_close(run("npu"), run("cpu"))
-
-
-def test_a_kernel_names_an_output_on_the_host():
-    with pytest.raises(RuntimeError, match="output with device cpu doesn't match the desired device NPU"):
-        torch.sum(torch.ones(4, 2).npu(), dim=1, out=torch.empty(4))
