@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.utils import _pytree as pytree
 
 from npu_emu.core import operators
+from npu_emu.errors import PluginError
 from npu_emu.fusion import Builder, Node
 from npu_emu.rules import Operator
 from npu_emu.soc.profile import Profile
@@ -163,13 +164,13 @@ def _concerns(spy: Spy, example: Example) -> bool:
     result = example.function(*example.arguments)
     described = shown(result) if isinstance(result, torch.Tensor) else None
     node = Node(op=example.op.name, arguments=arguments, result=described, route="scheduler", matmuls=True)
-    if spy.ask("npu_dvm_supports", node=node) or spy.ask("npu_dvm_decompose", node=node):
-        return True
-    return bool(
-        node.result
-        and spy.session.ask("npu_dvm_supports", node=node)
-        and spy.ask("npu_dvm_lower", node=node, k=Builder())
-    )
+    try:
+        if spy.ask("npu_dvm_supports", node=node) or spy.ask("npu_dvm_decompose", node=node):
+            return True
+        fused = node.result and spy.session.ask("npu_dvm_supports", node=node)
+        return bool(fused and spy.ask("npu_dvm_lower", node=node, k=Builder()))
+    except PluginError:
+        return True  # compiling it reports the failure, and the other examples still get their turn
 
 
 def _everyday(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -58,5 +58,5 @@ def test_a_withdrawn_operator_is_a_refusal_and_not_a_gap():
     q = torch.ones(1, 1, 16, dtype=torch.float16, device="npu")
     with npu_emu.use("ascend950"), pytest.raises(RuntimeError, match="no longer supported on Ascend950"):
         torch_npu.npu_incre_flash_attention(q, q, q)
-    with pytest.raises(npu_emu.NotEmulatedError):
-        torch_npu.npu_incre_flash_attention(q, q, q)
+    with npu_emu.use("ascend910b"):
+        assert torch.equal(torch_npu.npu_incre_flash_attention(q, q, q), q)

@@ -155,7 +155,8 @@ def test_what_a_module_sets_holds_on_every_chip_that_takes_it(suite):
 def test_the_summary_and_failing_on_findings(suite):
     result = suite("--npu-soc=910b,950", files={"test_a.py": FINDINGS})
     assert re.search(r"fallback +test_a.py:4 +aten::fmax.out\n.*\n.*\n +chips +all 2 chips", result.summary)
-    assert re.search(r"ascend950 +PASS +[0-9.]+ KiB of", result.summary)
+    # The suite runs in this process, so its peak includes what earlier tests have left on the device.
+    assert re.search(r"ascend950 +PASS +[0-9.]+ [KM]iB of", result.summary)
     assert "Fails on 1 of 1 chip." in suite("--npu-soc=950", "--npu-fail-on=fallback", status=1).summary
     ignoring = {"pyproject.toml": '[[tool.npu-emu.ignore]]\nop = "fmax"'}
     assert "under an ignore rule" in suite("--npu-soc=950", "--npu-fail-on=fallback", files=ignoring).summary
