@@ -16,6 +16,7 @@ from torch._dynamo.variables.user_defined import UserDefinedClassVariable
 from npu_emu.compiler import attention, placement, rng, undivided
 from npu_emu.core import session as sessions
 from npu_emu.native import library
+from npu_emu.ops.fused.gradients import Derivative
 from npu_emu.runtime import amp, devices, grad_scaler, memory, patches
 from npu_emu.runtime import streams as npu_streams
 from npu_emu.runtime.patches.tools import around
@@ -121,7 +122,7 @@ def _hide_the_emulator() -> None:
         trace_rules.add(f"npu_emu.{package}")
     # These wrap torch's own Python, which is traced.
     trace_rules.BUILTIN_INLINE_WHEN_CALLED.update((*patches.__path__, amp.__file__, grad_scaler.__file__))
-    for handler in library._handlers.values():
+    for handler in (*library._handlers.values(), Derivative.__call__):
         if hasattr(handler, "__code__"):
             set_code_exec_strategy(handler.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
 

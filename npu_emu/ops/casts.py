@@ -13,29 +13,14 @@ from npu_emu.errors import ErrorCode
 from npu_emu.findings import failed_check
 from npu_emu.ops.custom import require_npu
 from npu_emu.ops.registry import kernel
+from npu_emu.runtime.dtype_codes import CODES
 
 _CAST = "npu::npu_dtype_cast"
 
-# `torch_npu.<dtype>` is 256 plus ACL's code. A name that torch lacks is a dtype that travels in uint8.
-_ACL_DTYPES = {
-    256 + code: name
-    for code, name in {
-        **dict(enumerate(("float32", "float16", "int8", "int32", "uint8"))),
-        **dict(enumerate(("int16", "uint16", "uint32", "int64", "uint64", "float64", "bool"), 6)),
-        16: "complex64",
-        17: "complex128",
-        27: "bfloat16",
-        29: "int4",
-        33: "complex32",
-        34: "hifloat8",
-        35: "float8_e5m2",
-        36: "float8_e4m3fn",
-        37: "float8_e8m0fnu",
-        40: "float4_e2m1",
-        41: "float4_e1m2",
-    }.items()
-}
+# Casts know torch's own dtypes, and these, which travel in uint8.
 _PACKED = ("int4", "hifloat8", "float4_e2m1", "float4_e1m2")
+_UNKNOWN = ("string", "uint1", "float6_e3m2", "float6_e2m3")
+_ACL_DTYPES = {code: name.removesuffix("fn_x2") for name, code in CODES.items() if name not in _UNKNOWN}
 
 
 def storage_dtype(code: int) -> torch.dtype:

@@ -30,3 +30,6 @@ class Signature:
         items = list(named.items())
         positional = (value for _, value in items[: self.positional])
         return function(*leading, *positional, **dict(items[self.positional :]))
+
+    def call_with_defaults(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        return self.call(function, self.bind(arguments, keywords))

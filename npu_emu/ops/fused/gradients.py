@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from npu_emu.core import operators
@@ -95,10 +94,6 @@ class Derivative:
             found = torch.autograd.grad([y for y, _ in live], leaves, [dy for _, dy in live], materialize_grads=True)
         # A gradient that passes straight through would alias an argument.
         return [each.detach().clone(memory_format=torch.contiguous_format) for each in found]
-
-
-# After a graph break Dynamo is still watching, and would take this for the program.
-set_code_exec_strategy(Derivative.__call__.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
 
 
 class _Slot:

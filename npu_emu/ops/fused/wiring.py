@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -18,14 +17,9 @@ from npu_emu.ops.registry import KERNELS
 from npu_emu.ops.signature import Signature
 
 
-def _with_defaults(overload: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
-    signature = Signature.of(overload)
-    return lambda *arguments, **keywords: signature.call(kernel, signature.bind(arguments, keywords))
-
-
 def _register(namespace: Any, overload: str, declared: Fused) -> None:
     KERNELS[overload] = declared.kernel
-    fake = _with_defaults(overload, declared.fake or declared.kernel)
+    fake = partial(Signature.of(overload).call_with_defaults, declared.fake or declared.kernel)
     torch.library.register_fake(overload, fake)
     mutation.install(overload, fake)
     if declared.gradients:
