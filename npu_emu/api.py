@@ -8,7 +8,7 @@ from npu_emu.fusion import Builder, Decomposition, Expression, Node, Operand, Un
 from npu_emu.hookspecs import hookimpl
 from npu_emu.rules import Arithmetic, ByShape, Call, Check, GuardRule, Kernel, Mixing, Operator, Rule, RuntimeEvent
 from npu_emu.soc.profile import Evidence, Profile
-from npu_emu.soc.tables import SOCS
+from npu_emu.soc.tables import SOCS, Fact
 from npu_emu.soc.tables import index as read_table
 
 TABLES = SOCS / "tables"
@@ -26,6 +26,7 @@ __all__ = [
     "ErrorCode",
     "Evidence",
     "Expression",
+    "Fact",
     "Finding",
     "GuardRule",
     "Kernel",

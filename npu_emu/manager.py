@@ -198,6 +198,10 @@ class Plugins:
                     _hold_to_account(caller, impl, name)
         self.loaded.append(PluginInfo(name, origin, tuple(caller.name for caller in callers)))
 
+    def name_of(self, plugin: object) -> str | None:
+        """The name under which a module or an object is loaded, if it is."""
+        return self._manager.get_name(plugin)
+
     def call_lowest_first(self, hook: str, **arguments: Any) -> None:
         for impl in getattr(self.hook, hook).get_hookimpls():
             impl.function(

@@ -59,6 +59,16 @@ def _convert(path: Path, key: str, value: Any, kind: Any) -> Any:
         raise ProfileError(f"{path}: key {key!r}: {error}.{hint}") from None
 
 
+def parse_fact(key: str, value: Any) -> Any:
+    """What `key: value` would mean in a profile in the working folder, such as the bytes of `memory: 8 GiB`."""
+    path = Path("profile.yaml")
+    try:
+        _check_keys(path, [key], _FACT_TYPES)
+        return _convert(path, key, value, _FACT_TYPES[key])
+    except ProfileError as error:
+        raise ProfileError(str(error).removeprefix(f"{path}: ")) from None
+
+
 def _check_keys(path: Path, given: Iterable[Any], valid: Iterable[str], within: str = "") -> None:
     for key in given:
         if key not in valid:
@@ -157,7 +167,7 @@ class Catalog:
             raise ProfileError(f"{file.path}: {error}.") from None
 
     def _find(self, soc: str, folder: Path) -> tuple[_File, str | None]:
-        if soc.lower().endswith((".yaml", ".yml")) or os.sep in soc:
+        if is_path(soc):
             path = Path(os.path.abspath(folder / os.path.expanduser(soc)))
             return (_parse_shipped if path.parent == tables.SOCS else _parse)(path), None
         wanted = _short(soc)
@@ -193,6 +203,16 @@ class Catalog:
             # Whoever writes `memory: 1 GiB` wants that much, not what is left after another part's overhead.
             facts["system_memory"] = Size(0), own["memory"][1]
         return facts | own
+
+
+def is_path(soc: str) -> bool:
+    """Whether a user means a profile file by this, and not a chip's name."""
+    return soc.lower().endswith((".yaml", ".yml")) or os.sep in soc
+
+
+def names_whole_chip(soc: str, profile: Profile) -> bool:
+    """Whether `soc`, which gave this profile, stands for the chip and not for one variant of it."""
+    return is_path(soc) or _short(soc.strip()) in map(_short, (profile.name, *profile.aliases))
 
 
 def _short(name: str) -> str:

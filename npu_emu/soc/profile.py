@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from npu_emu.errors import ProfileError
 from npu_emu.findings import Confidence
 from npu_emu.soc import tables
 
@@ -231,8 +232,16 @@ class Profile(Facts, frozen=True, kw_only=True):
 
     def fused_fact(self, op: str, name: str) -> tables.Fact | None:
         """What `fused_tables` say of an overload such as `npu::npu_rms_norm` on this chip."""
-        facts, overload = tables.facts(self.fused_tables, self.dtype_family), op.removeprefix("npu::")
+        facts = tables.facts(self.fused_tables, self.dtype_family, "op")
+        overload = op.removeprefix("npu::")
         return facts.get((overload, name)) or facts.get((overload.partition(".")[0], name))
+
+    def collective_fact(self, name: str) -> tables.Fact:
+        """What `collective_table` says of this chip under a name such as `reduced_dtypes`."""
+        fact = tables.facts((self.collective_table,), self.dtype_family).get(("", name))
+        if fact is None:
+            raise ProfileError(f"{self.collective_table}: no row gives {name!r} for {self.dtype_family!r} or for '*'.")
+        return fact
 
     def table_row(self, op: str, layout: str = "dense") -> tables.Row | None:
         """The operator table's row for an overload such as `aten::add.Tensor`."""

@@ -7,9 +7,12 @@ import io
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import cast, get_args
+
+from msgspec import Struct
 
 from npu_emu.errors import ProfileError
+from npu_emu.findings import Confidence
 from npu_emu.soc import document
 
 Row = Mapping[str, str]
@@ -44,20 +47,41 @@ def index(path: Path, *columns: str) -> Mapping[tuple[str, ...], Row]:
     return {tuple(row[column] for column in columns): row for row in rows(path, *columns)}
 
 
-class Fact(NamedTuple):
+class Fact(Struct, frozen=True):
+    """One row of a table of facts."""
+
     name: str
     value: str
-    confidence: str
+    confidence: Confidence
     source: str
+
+    @property
+    def items(self) -> list[str]:
+        """The members of a value that is a comma-separated list."""
+        return [item.strip() for item in self.value.split(",") if item.strip()]
+
+
+def _fact(path: Path, row: Row) -> Fact:
+    if row["confidence"] not in get_args(Confidence):
+        raise ProfileError(
+            f"{path}: the fact {row['fact']!r} has the confidence {row['confidence']!r}. "
+            f"Valid values: {', '.join(get_args(Confidence))}."
+        )
+    return Fact(row["fact"], row["value"], cast(Confidence, row["confidence"]), row["source"])
 
 
 @cache
-def facts(paths: tuple[Path, ...], family: str) -> Mapping[tuple[str, str], Fact]:
-    """One family's facts by operator and name. Its own row outranks one for all. `a=b` is found as `a`."""
+def facts(paths: tuple[Path, ...], family: str, *further_columns: str) -> Mapping[tuple[str, str], Fact]:
+    """One family's facts by operator and name. The operator is "" in a table without an `op` column.
+
+    A row that names the family outranks one for `*`. A fact named `a=b` is found as `a`.
+    """
     found: dict[tuple[str, str], Fact] = {}
     for path in paths:
-        table = rows(path, "op", "fact", "families", "value", "confidence", "source")
-        for row in (row for wanted in ("*", family) for row in table if wanted in row["families"].split(",")):
-            fact = Fact(row["fact"], row["value"], row["confidence"], row["source"])
-            found |= {(op, fact.name.partition("=")[0]): fact for op in row["op"].split(",")}
+        table = rows(path, *further_columns, "fact", "families", "value", "confidence", "source")
+        for wanted in ("*", family):
+            for row in table:
+                if wanted in row["families"].split(","):
+                    fact = _fact(path, row)
+                    found |= {(op, fact.name.partition("=")[0]): fact for op in row.get("op", "").split(",")}
     return found

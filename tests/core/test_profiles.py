@@ -168,6 +168,21 @@ def test_tables_as_people_save_them(write):
             tables.rows(write(content, "bad.tsv"), "op")
 
 
+def test_a_familys_own_fact_outranks_the_one_for_all(write):
+    header = "fact\tfamilies\tvalue\tconfidence\tsource\n"
+    write(header + "no_product\t950,910B\tint8, int16\tsource\tours\nno_product\t*\t\tunknown\t\n", "hccl.tsv")
+    own, other = (load(write(f"extends: {chip}\ncollective_table: hccl.tsv")) for chip in ("910b", "310b"))
+    assert (own.collective_fact("no_product").items, other.collective_fact("no_product").items) == (
+        ["int8", "int16"],
+        [],
+    )
+    with pytest.raises(ProfileError, match="hccl.tsv: no row gives 'documented'"):
+        own.collective_fact("documented")
+    write(header + "documented\t*\tyes\tsure\tours\n", "typo.tsv")
+    with pytest.raises(ProfileError, match="typo.tsv.*confidence 'sure'"):
+        load(write("extends: a2\ncollective_table: typo.tsv")).collective_fact("documented")
+
+
 def test_variables_as_people_set_them(monkeypatch):
     """An env file with Windows line ends leaves a carriage return in each."""
     for name, value in [("NPU_EMU_DEVICES", " 02\r"), ("NPU_EMU_NUMERICS", "HOST\r")]:
