@@ -8,14 +8,10 @@ from npu_emu.fusion import Builder, Decomposition, Expression, Node, Operand, Un
 from npu_emu.hookspecs import hookimpl
 from npu_emu.rules import Arithmetic, ByShape, Call, Check, GuardRule, Kernel, Mixing, Operator, Rule, RuntimeEvent
 from npu_emu.soc.profile import Evidence, Profile
-from npu_emu.soc.tables import SOCS, Fact
+from npu_emu.soc.tables import Fact
 from npu_emu.soc.tables import index as read_table
 
-TABLES = SOCS / "tables"
-"""The folder of the shipped tables."""
-
 __all__ = [
-    "TABLES",
     "Arithmetic",
     "Axis",
     "Builder",

@@ -24,6 +24,10 @@ operator_table:
   value: tables/aten.tsv
   source: "Ascend/op-plugin: op_plugin/config/op_plugin_functions.yaml; Ascend/pytorch: torch_npu/csrc/aten/npu_native_functions.yaml"
   confidence: source
+npu_operator_table:
+  value: tables/custom_ops.tsv
+  source: "Ascend/op-plugin: op_plugin/config/op_plugin_functions.yaml; Ascend/pytorch: torchnpugen/custom_functions.py"
+  confidence: source
 autocast_table:
   value: tables/autocast.tsv
   source: "Ascend/pytorch: torch_npu/csrc/aten/AutoCastOps.cpp"
@@ -118,6 +122,10 @@ legacy_kernels:
 internal_formats:
   value: "off"
   source: "Ascend/pytorch: torch_npu/csrc/core/npu/sys_ctrl/npu_sys_ctrl.cpp"
+  confidence: source
+format_table:
+  value: tables/formats.tsv
+  source: "Ascend/op-plugin: torchnpugen/gen.py, op_plugin/config/op_plugin_functions.yaml"
   confidence: source
 
 # Streams and graphs

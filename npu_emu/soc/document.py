@@ -12,7 +12,7 @@ from npu_emu.errors import ProfileError
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 MAX_VALUES = 100_000
-MAX_CHARACTERS = 4096  # of one value: YAML reads 1:2:3 in base 60, in quadratic time
+MAX_CHARACTERS = 4096  # of one value
 
 _Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -35,14 +35,10 @@ class _Loader(_Base):
         return super().construct_mapping(node, deep)
 
 
-def _integer(loader: _Loader, node: yaml.ScalarNode) -> int:
-    """YAML 1.1 would read 010 as eight."""
-    return int(node.value) if node.value.isdecimal() else loader.construct_yaml_int(node)
-
-
-# Numbers with a point stay text, or the version 8.10 would become 8.1.
-_Loader.add_constructor("tag:yaml.org,2002:float", lambda loader, node: loader.construct_scalar(node))
-_Loader.add_constructor("tag:yaml.org,2002:int", _integer)
+# Numbers stay text until their key is known. YAML would read the version 8.10 as 8.1, the chip 910_93 as 91093 and
+# 010 as eight.
+for _tag in ("int", "float"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_scalar)
 
 
 def _check_limits(data: bytes) -> None:

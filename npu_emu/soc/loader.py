@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import cache
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
@@ -14,11 +15,11 @@ import msgspec
 from npu_emu.errors import ProfileError, did_you_mean
 from npu_emu.findings import Confidence
 from npu_emu.soc import document, tables
-from npu_emu.soc.profile import FORMAT, Evidence, Facts, Profile, Size, Version
+from npu_emu.soc.profile import FORMAT, Evidence, Facts, OperatorName, Profile, Size, Version
 
 MAX_EXTENDS = 32
 
-_HEADER_TYPES = {"format": int, "name": str, "extends": str, "aliases": tuple[str, ...], "variants": dict[str, Any]}
+_HEADER_KEYS = ("format", "name", "extends", "aliases", "variants")
 _FACT_TYPES = {each.name: each.type for each in msgspec.structs.fields(Facts)}
 
 Sourced = dict[str, tuple[Any, Evidence]]
@@ -30,30 +31,48 @@ class _File:
 
     path: Path
     name: str
-    extends: str | None = None
-    aliases: tuple[str, ...] = ()
-    facts: Sourced = field(default_factory=dict)
-    variants: dict[str, Sourced] = field(default_factory=dict)
+    extends: str | None
+    aliases: tuple[str, ...]
+    facts: Sourced
+    variants: dict[str, Sourced]
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        return self.name, *self.aliases, *self.variants
+
+
+def _decode(folder: Path, kind: type, value: Any) -> Any:
+    """A value of one of the types that msgspec does not know."""
+    if kind is not Path:
+        assert issubclass(kind, Size | Version | OperatorName)
+        return kind.parse(value)
+    table = folder / os.path.expanduser(value)
+    if not os.path.isfile(table):
+        raise ValueError(f"There is no file {table}")
+    return table
+
+
+def _words(kind: Any) -> list[str]:
+    """The choices of a key that takes one of a few words."""
+    literal = get_args(kind)[0] if get_origin(kind) is Annotated else kind
+    return [choice for choice in get_args(literal) if isinstance(choice, str)]
+
+
+def _takes_integer(kind: Any) -> bool:
+    return kind is int or any(map(_takes_integer, get_args(kind)))
 
 
 def _convert(path: Path, key: str, value: Any, kind: Any) -> Any:
-    def decode(target: type, value: Any) -> Any:
-        if target is Path:
-            table = path.parent / os.path.expanduser(value)
-            if not os.path.isfile(table):
-                raise ValueError(f"There is no file {table}")
-            return table
-        assert issubclass(target, Size | Version)
-        return target.parse(value)
-
-    choices = get_args(kind.__origin__ if get_origin(kind) is Annotated else kind)
-    words = [choice for choice in choices if isinstance(choice, str)]
+    words = _words(kind)
     if words and isinstance(value, bool):  # YAML reads a bare on or off so
         value = "on" if value else "off"
+    elif words and isinstance(value, str):
+        value = value.lower()
+    elif _takes_integer(kind) and isinstance(value, str):
+        with suppress(ValueError):  # msgspec words the error
+            value = int(value)
     try:
-        return msgspec.convert(
-            value.lower() if words and isinstance(value, str) else value, kind, strict=False, dec_hook=decode
-        )
+        return msgspec.convert(value, kind, strict=False, dec_hook=partial(_decode, path.parent))
     except msgspec.ValidationError as error:
         hint = f"{did_you_mean(str(value), words)} Valid values: {', '.join(words)}." if words else ""
         raise ProfileError(f"{path}: key {key!r}: {error}.{hint}") from None
@@ -89,34 +108,36 @@ def _unwrap(path: Path, key: str, value: Any, default: Evidence) -> tuple[Any, E
 
 def _facts(path: Path, given: Mapping[str, Any], default: Evidence, within: str = "") -> Sourced:
     _check_keys(path, given, _FACT_TYPES, within)
-    unwrapped = {key: _unwrap(path, within + key, value, default) for key, value in given.items()}
-    return {
-        key: (_convert(path, within + key, value, _FACT_TYPES[key]), evidence)
-        for key, (value, evidence) in unwrapped.items()
-    }
+    facts: Sourced = {}
+    for key, entry in given.items():
+        value, evidence = _unwrap(path, within + key, entry, default)
+        facts[key] = _convert(path, within + key, value, _FACT_TYPES[key]), evidence
+    return facts
+
+
+def _variants(path: Path, entry: Any, default: Evidence) -> dict[str, Sourced]:
+    given, evidence = _unwrap(path, "variants", entry, default)
+    variants = {}
+    for name, entries in _convert(path, "variants", given, dict[str, Any]).items():
+        facts = {"device_name": name} | _convert(path, f"variants.{name}", entries, dict[str, Any])
+        variants[name] = _facts(path, facts, evidence, f"variants.{name}.")
+    return variants
 
 
 def _parse(path: Path) -> _File:
     given = document.read(path)
-    if (number := _convert(path, "format", given.get("format", FORMAT), int)) != FORMAT:
+    if (number := _convert(path, "format", given.pop("format", FORMAT), int)) != FORMAT:
         raise ProfileError(f"{path}: key 'format': this npu-emu reads format {FORMAT}, not {number}.")
-    _check_keys(path, given, _HEADER_TYPES | _FACT_TYPES)
+    _check_keys(path, given, [*_HEADER_KEYS, *_FACT_TYPES])
     unsourced = Evidence(str(path), "unknown")
-    given["variants"], variant_evidence = _unwrap(path, "variants", given.get("variants", {}), unsourced)
-    if isinstance(given.get("extends"), int):  # extends: 950
-        given["extends"] = str(given["extends"])
-    header = {key: _convert(path, key, given.pop(key), kind) for key, kind in _HEADER_TYPES.items() if key in given}
-    variants = {
-        name: _facts(
-            path,
-            {"device_name": name} | _convert(path, f"variants.{name}", facts, dict[str, Any]),
-            variant_evidence,
-            f"variants.{name}.",
-        )
-        for name, facts in header["variants"].items()
-    }
-    facts = _facts(path, given, unsourced)
-    return _File(path, header.get("name", path.stem), header.get("extends"), header.get("aliases", ()), facts, variants)
+    return _File(
+        path,
+        name=_convert(path, "name", given.get("name", path.stem), str),
+        extends=_convert(path, "extends", given["extends"], str) if "extends" in given else None,
+        aliases=_convert(path, "aliases", given.get("aliases", ()), tuple[str, ...]),
+        facts=_facts(path, {key: entry for key, entry in given.items() if key in _FACT_TYPES}, unsourced),
+        variants=_variants(path, given.get("variants", {}), unsourced),
+    )
 
 
 _parse_shipped = cache(_parse)
@@ -135,11 +156,11 @@ class Catalog:
     def _files(self) -> Iterator[_File]:
         # Plugins come last and lazily: most runs name a shipped chip, and `import torch` is waiting.
         yield from _shipped()
-        taken = {name.lower(): file for file in _shipped() for name in (file.name, *file.aliases, *file.variants)}
+        taken = {_short(name): file for file in _shipped() for name in file.spellings}
         for path in self._further():
             file = _parse(Path(path).absolute())
-            for name in (file.name, *file.aliases, *file.variants):
-                if (other := taken.setdefault(name.lower(), file)) is not file:
+            for name in file.spellings:
+                if (other := taken.setdefault(_short(name), file)) is not file:
                     raise ProfileError(f"{file.path}: the name {name!r} is already taken by {other.path}.")
             yield file
 
@@ -178,7 +199,7 @@ class Catalog:
                 if wanted == _short(variant):
                     return file, variant
         files = list(self._files())
-        spellings = [name for file in files for name in (file.name, *file.aliases, *file.variants)]
+        spellings = [name for file in files for name in file.spellings]
         chips = ", ".join(file.name + (f" ({', '.join(file.aliases)})" if file.aliases else "") for file in files)
         raise ProfileError(
             f"Unknown SoC {soc!r}.{did_you_mean(soc, spellings)} Valid names: {chips}; "

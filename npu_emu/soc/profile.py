@@ -27,7 +27,7 @@ class Size(int):
 
     @classmethod
     def parse(cls, value: object) -> Size:
-        match = re.fullmatch(r"\s*([0-9]{1,19}(?:\.[0-9]+)?)\s*([a-z]*)\s*", str(value).lower())
+        match = re.fullmatch(r"\s*([0-9]{1,19}(?:\.[0-9]+)?)\s*([a-z]*)\s*", str(value).lower().replace("_", ""))
         if not match or match[2] not in _UNITS:
             raise ValueError(f"Expected a size such as 4096 or '64 GiB', got {value!r}")
         size = cls(float(match[1]) * _UNITS[match[2]])
@@ -61,6 +61,17 @@ def _version_key(version: str) -> tuple[int, ...]:
     stage = 0 if third.startswith("T") else 1 if third.startswith("RC") else 2
     number = int(re.sub(r"\D", "", third) or 0)
     return int(major), int(minor), stage, number, not any(part.startswith(("ALPHA", "BETA")) for part in rest)
+
+
+class OperatorName(str):
+    """Such as `aten::add.Tensor`. It may be written `add.Tensor`, or as torch prints it: `aten.add.Tensor`."""
+
+    @classmethod
+    def parse(cls, value: object) -> OperatorName:
+        if not isinstance(value, str):
+            raise ValueError(f"Expected an operator's name, got {value!r}")
+        name = re.sub(r"^(?:torch\.ops\.)?(aten|npu)\.", r"\1::", value.strip()).removesuffix(".default")
+        return cls(name if "::" in name else f"aten::{name}")
 
 
 Count = Annotated[int, Meta(ge=1, le=2**31)]
@@ -97,10 +108,13 @@ class Facts(Struct, frozen=True, kw_only=True):
 
     # Operators
     operator_table: Annotated[Path, _about("The table of aten operators that have an NPU kernel.")]
-    native_operators: Annotated[tuple[str, ...], _about("Further overloads that run on the chip.")] = ()
+    native_operators: Annotated[tuple[OperatorName, ...], _about("Further overloads that run on the chip.")] = ()
     fallback_operators: Annotated[
-        tuple[str, ...], _about("Overloads that fall back to the CPU despite the table.")
+        tuple[OperatorName, ...], _about("Overloads that fall back to the CPU despite the table.")
     ] = ()
+    npu_operator_table: Annotated[
+        Path, _about("The table that says which `npu_*` operators check their tensors' devices.")
+    ]
     autocast_table: Annotated[Path, _about("The table of what autocast does to each operator.")]
     host_operands_from_cann: Annotated[
         Version | None, _about("The CANN release from which comparisons, `maximum` and `minimum` fetch a CPU operand.")
@@ -110,7 +124,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     # Dtypes and limits
     kernel_table: Annotated[Path, _about("The table of the aclnn kernel behind each operator's arguments.")]
     dtype_table: Annotated[Path, _about("The table of the dtypes that each aclnn kernel takes.")]
-    dtype_family: Annotated[str, _about("The family whose entries in `dtype_table` apply.")]
+    dtype_family: Annotated[str, _about("The family whose rows apply, in each table with a `families` column.")]
     kernel_dtypes: Annotated[
         dict[str, tuple[str, ...]], _about("Dtype lists that replace the table's, by aclnn kernel.")
     ] = {}
@@ -121,11 +135,12 @@ class Facts(Struct, frozen=True, kw_only=True):
     casts_to_float64: Annotated[bool, _about("Whether `.double()` gives float64. If not, it gives float32.")]
     legacy_table: Annotated[Path, _about("The table of the operators that are missing without `legacy_kernels`.")]
     withdrawn_operators: Annotated[
-        dict[str, str], _about("Operators that this chip refuses in every overload, each with the error's text.")
+        dict[OperatorName, str],
+        _about("Operators that this chip refuses in every overload, each with the error's text."),
     ] = {}
     scaled_matmul: Annotated[bool, _about("Whether `_scaled_mm` and `_scaled_grouped_mm` exist.")]
     host_operators: Annotated[
-        tuple[str, ...],
+        tuple[OperatorName, ...],
         _about("Overloads whose registered kernel always computes on the CPU, fallback enabled or not."),
     ] = ()
     max_pool_mask: Annotated[bool, _about("Whether `max_pool2d` gives an int8 mask in place of int32 indices.")]
@@ -149,6 +164,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     internal_formats: Annotated[
         Literal["on", "off", "locked_off"], _about("The default of `allow_internal_format`, and whether it can change.")
     ]
+    format_table: Annotated[Path, _about("The table of the operators that take no tensor in an internal format.")]
     strict_internal_formats: Annotated[
         bool,
         _about("Without `legacy_kernels`: whether an internal format that needs one is refused, or only noted."),
@@ -224,6 +240,10 @@ class Profile(Facts, frozen=True, kw_only=True):
     aliases: tuple[str, ...]
     variants: tuple[str, ...]
     evidence: dict[str, Evidence]
+
+    def __hash__(self) -> int:
+        """So that a plugin can cache by profile, though some facts are mappings."""
+        return hash((self.file, self.device_name))
 
     @property
     def capacity(self) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import os
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -24,27 +25,41 @@ SOCS = _PACKAGE / "socs" if (_PACKAGE / "socs").is_dir() else _PACKAGE.parent / 
 """The shipped profiles: inside the package when installed, beside it in a checkout."""
 
 
-@cache
-def rows(path: Path, *required: str) -> tuple[Row, ...]:
+def _cells(path: Path) -> list[list[str]]:
+    """The header and the rows. A spreadsheet puts quotes around a cell that holds a comma, even in a comment."""
     try:
-        file = io.StringIO(document.read_bytes(path, MAX_BYTES).decode("utf-8-sig"), newline="")
-        lines = (line for line in file if line.strip() and not line.startswith("#"))
-        reader = csv.DictReader(lines, delimiter="\t", quoting=csv.QUOTE_NONE, restval="")
-        table = tuple(reader)
+        text = document.read_bytes(path, MAX_BYTES).decode("utf-8-sig")
+        lines = (line for line in io.StringIO(text, newline="") if line.strip() and not line.startswith(("#", '"#')))
+        return [list(map(str.strip, cells)) for cells in csv.reader(lines, delimiter="\t", strict=True)]
     except UnicodeError:
         raise ProfileError(f"{path}: cannot read the table. Save it as UTF-8 text.") from None
     except (OSError, ValueError, csv.Error) as error:
         raise ProfileError(f"{path}: cannot read the table: {error}") from None
+
+
+@cache
+def _table(path: Path) -> tuple[list[str], tuple[Row, ...]]:
+    header, *body = _cells(path) or [[]]
+    blanks = [""] * len(header)  # a row may leave its last cells out
+    return header, tuple(dict(zip(header, cells + blanks, strict=False)) for cells in body)
+
+
+def rows(path: Path, *required: str) -> tuple[Row, ...]:
+    header, table = _table(path)
     for column in required:
-        if column not in (reader.fieldnames or ()):
+        if column not in header:
             raise ProfileError(f"{path}: the table has no column {column!r}; columns are separated by tabs.")
     return table
 
 
 @cache
-def index(path: Path, *columns: str) -> Mapping[tuple[str, ...], Row]:
-    """The rows of a tab-separated table by their values in `columns`. Each file is read once."""
-    return {tuple(row[column] for column in columns): row for row in rows(path, *columns)}
+def index(path: str | os.PathLike[str], *columns: str) -> Mapping[tuple[str, ...], Row]:
+    """The rows of a tab-separated table by their values in `columns`. Each file is read once in a process."""
+    return {tuple(row[column] for column in columns): row for row in rows(Path(path), *columns)}
+
+
+def _items(cell: str) -> list[str]:
+    return [item.strip() for item in cell.split(",") if item.strip()]
 
 
 class Fact(Struct, frozen=True):
@@ -58,7 +73,7 @@ class Fact(Struct, frozen=True):
     @property
     def items(self) -> list[str]:
         """The members of a value that is a comma-separated list."""
-        return [item.strip() for item in self.value.split(",") if item.strip()]
+        return _items(self.value)
 
 
 def _fact(path: Path, row: Row) -> Fact:
@@ -81,7 +96,7 @@ def facts(paths: tuple[Path, ...], family: str, *further_columns: str) -> Mappin
         table = rows(path, *further_columns, "fact", "families", "value", "confidence", "source")
         for wanted in ("*", family):
             for row in table:
-                if wanted in row["families"].split(","):
+                if wanted in _items(row["families"]):
                     fact = _fact(path, row)
-                    found |= {(op, fact.name.partition("=")[0]): fact for op in row.get("op", "").split(",")}
+                    found |= {(op, fact.name.partition("=")[0]): fact for op in _items(row.get("op", "")) or [""]}
     return found

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from npu_emu.api import Call, Check, ErrorCode, Operator, Profile, Rule, Settings, error_suffix, hookimpl, read_table
-from npu_emu_plugins.dtypes.tables import parse_dtype
+from npu_emu_plugins._dtypes import parse_dtype
 
 _GROUP = "Ascend/pytorch: torch_npu/csrc/distributed/ProcessGroupHCCL.cpp"
 

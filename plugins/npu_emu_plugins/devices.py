@@ -4,22 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cache, partial
+from pathlib import Path
 
 import torch
 
-from npu_emu.api import (
-    TABLES,
-    Call,
-    Check,
-    ErrorCode,
-    Mixing,
-    Operator,
-    Profile,
-    Rule,
-    error_suffix,
-    hookimpl,
-    read_table,
-)
+from npu_emu.api import Call, Check, ErrorCode, Mixing, Operator, Profile, Rule, hookimpl, read_table
+from npu_emu_plugins._errors import ops_error
 
 _WRAPPERS = "Ascend/pytorch: torchnpugen/utils.py"
 _KERNELS = "Ascend/op-plugin: op_plugin/utils/op_api_common.h"
@@ -31,74 +21,79 @@ _SYNCHRONIZING = {
     *("_local_scalar_dense", "copy_", "equal", "nonzero", "masked_select", "bincount"),
     *("_unique", "_unique2", "unique_dim", "unique_consecutive"),
 }
+_INDEX_PUTS = ("aten::index_put", "aten::index_put_", "aten::_index_put_impl_")
 _HOST_RESULTS = {"aten::_pack_padded_sequence": (1,), "aten::_nested_tensor_size": (0,)}
 
 
-def _not_on_npu() -> Exception:
-    return RuntimeError(
+def _kernel_error(tensor: torch.Tensor, *, is_output: bool) -> Exception:
+    if is_output:
+        return ops_error(f"output with device {tensor.device} doesn't match the desired device NPU", ErrorCode.PARAM)
+    return ops_error(
         "Expected all tensors to be on the same device. Expected NPU tensor, "
-        "please check whether the input tensor device is correct." + error_suffix("OPS", ErrorCode.TYPE)
+        "please check whether the input tensor device is correct.",
+        ErrorCode.TYPE,
     )
 
 
-def _output_not_on_npu(device: torch.device) -> Exception:
-    message = f"output with device {device} doesn't match the desired device NPU"
-    return RuntimeError(message + error_suffix("OPS", ErrorCode.PARAM))
+def _wrapper_error(op: Operator, argument: str, device: torch.device, common: torch.device) -> Exception:
+    namespace, _, name = op.name.partition("::")
+    base, _, overload = name.partition(".")
+    prefix = "wrapper_NPU" if namespace == "aten" else "wrapper"
+    return RuntimeError(
+        f"Expected all tensors to be on the same device, but got {argument} is on {device}, different "
+        f"from other tensors on {common} (when checking argument in method {prefix}_{overload}_{base})"
+    )
 
 
 def _judge_put_on_host(call: Call) -> None:
     """A CPU tensor is left to torch's own kernel, which gets the indices and can fetch a single value."""
-    if call["values"].dim() and not call["values"].is_cpu:
-        call.refuse(
-            RuntimeError(
-                "Expected all tensors to be on the same device, but found at least two devices, "
-                f"cpu and {call['values'].device}!"
-            )
-        )
+    values = call["values"]
+    if values.dim() and not values.is_cpu:
+        message = "Expected all tensors to be on the same device, but found at least two devices"
+        call.refuse(RuntimeError(f"{message}, cpu and {values.device}!"))
 
 
-def _judge_mixed(mixing: Mixing, wrapper: bool, call: Call) -> None:
-    if "index_put" in call.op.name and call["self"].is_cpu:
-        return _judge_put_on_host(call)
+def _judge_mixed(mixing: Mixing, by_wrapper: bool, call: Call) -> None:
+    if call.op.name in _INDEX_PUTS and call["self"].is_cpu:
+        _judge_put_on_host(call)
+        return
     # Indices are fetched from wherever they are, another npu included.
     fetched = {"indices"}.intersection(mixing.host_arguments)
     tensors = [(name, each) for name, each in call.tensors() if name not in fetched and not mixing.allows(name, each)]
     # Both the wrapper and a kernel look at `out` arguments first.
-    outs = {argument.name for argument in call.op.schema.arguments if argument.is_out}
-    tensors.sort(key=lambda named: named[0] not in outs)
-    for name, tensor in () if wrapper else tensors:
-        if tensor.device.type != "npu":
-            return call.refuse(_output_not_on_npu(tensor.device) if name in outs else _not_on_npu())
+    outputs = {argument.name for argument in call.op.schema.arguments if argument.is_out}
+    tensors.sort(key=lambda named: named[0] not in outputs)
+    if not by_wrapper:
+        for name, tensor in tensors:
+            if tensor.device.type != "npu":
+                call.refuse(_kernel_error(tensor, is_output=name in outputs))
     for name, tensor in tensors:
         if tensor.device != (common := tensors[0][1].device):
-            base, _, overload = call.op.name.partition("::")[2].partition(".")
-            method = f"wrapper_{'NPU_' * call.op.name.startswith('aten::')}{overload}_{base}"
-            return call.refuse(
-                RuntimeError(
-                    f"Expected all tensors to be on the same device, but got {name} is on {tensor.device}, different "
-                    f"from other tensors on {common} (when checking argument in method {method})"
-                )
-            )
-    return None
+            call.refuse(_wrapper_error(call.op, name, tensor.device, common))
+
+
+def _host_arguments(profile: Profile, row: Mapping[str, str]) -> frozenset[str]:
+    names = row.get("host_args", "").split(",")
+    since = profile.host_operands_from_cann
+    if since and profile.cann_version.at_least(since):
+        names += row.get("moved_args", "").split(",")
+    return frozenset(name.strip() for name in names if name)
 
 
 def _same_device(op: Operator, profile: Profile, row: Mapping[str, str]) -> Check:
-    wrapper = row.get("devices") == "wrapper"
-    since = profile.host_operands_from_cann
-    moves = since and profile.cann_version.at_least(since)
-    listed = f"{row.get('host_args', '')},{row.get('moved_args', '') if moves else ''}"
+    by_wrapper = row.get("devices") == "wrapper"
     mixing = Mixing(
-        host_scalars=not wrapper,
-        host_arguments=frozenset(listed.split(",")) - {""},
+        host_scalars=not by_wrapper,
+        host_arguments=_host_arguments(profile, row),
         written=frozenset(each.name for each in op.schema.arguments if each.alias_info and each.alias_info.is_write),
     )
-    exceptions = ["0-dim CPU tensors"] * mixing.host_scalars
+    exceptions = ["0-dim CPU tensors"] if mixing.host_scalars else []
     exceptions += [f"a CPU `{name}`" for name in sorted(mixing.host_arguments)]
     return Check(
-        partial(_judge_mixed, mixing, wrapper),
+        partial(_judge_mixed, mixing, by_wrapper),
         "tensors share one device" + (f", except {' and '.join(exceptions)}" if exceptions else ""),
         when_mixed=mixing,
-        source=_WRAPPERS if wrapper else _KERNELS,
+        source=_WRAPPERS if by_wrapper else _KERNELS,
         confidence="source",
         advice=_ADVICE,
     )
@@ -137,14 +132,14 @@ def _waiting(op: Operator) -> Check | None:
 
 
 @cache
-def _custom_rows() -> dict[str, Mapping[str, str]]:
-    rows = read_table(TABLES / "custom_ops.tsv", "schema")
+def _npu_rows(table: Path) -> dict[str, Mapping[str, str]]:
+    rows = read_table(table, "schema")
     return {f"npu::{schema.partition('(')[0]}": row for (schema,), row in rows.items()}
 
 
 def _row(op: Operator, profile: Profile) -> Mapping[str, str]:
     if op.name.startswith("npu::"):
-        return _custom_rows().get(op.name, {"devices": "nobody"})
+        return _npu_rows(profile.npu_operator_table).get(op.name, {"devices": "nobody"})
     return profile.table_row(op.name, op.layout) or {}
 
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from npu_emu.api import ErrorCode, Operator, Profile, Rule, Settings, error_suffix, hookimpl
+from functools import partial
+
+from npu_emu.api import Operator, Profile, Rule, Settings, hookimpl
+from npu_emu_plugins._errors import ops_error
 
 _CATCH_ALL = "Ascend/pytorch: torch_npu/csrc/aten/VariableFallbackKernel.cpp"
 _CSR_REDUCTIONS = "Ascend/pytorch: torch_npu/csrc/aten/ops/SparseCsrReductionFallbackKernelNpu.cpp"
 _NO_FAST_PATH = "Call `torch.backends.mha.set_fastpath_enabled(False)` once, and the layer stays on the chip."
 _UNFUSED = "Pass `fused=False` to the optimiser, and its step stays on the chip."
 _REMEDIES = {
-    **dict.fromkeys(("_transformer_encoder_layer_fwd", "_nested_tensor_from_mask"), _NO_FAST_PATH),
+    "_transformer_encoder_layer_fwd": _NO_FAST_PATH,
+    "_nested_tensor_from_mask": _NO_FAST_PATH,
     "_nested_tensor_from_mask_left_aligned": _NO_FAST_PATH,
     **dict.fromkeys(("_fused_adam", "_fused_adamw", "_fused_adagrad"), _UNFUSED),
 }
@@ -32,10 +36,6 @@ _DENSE_ADVICE = "Use a dense, unquantised tensor for this step, as from `.to_den
 _BACKENDS = {"sparse_csr": "SparseCsrnpu", "quantized": "Quantizednpu", "nested": "NestedTensornpu"}
 
 
-def _names(op: Operator, overloads: tuple[str, ...]) -> bool:
-    return op.layout == "dense" and (op.name in overloads or op.name.removeprefix("aten::") in overloads)
-
-
 def _advice(op: Operator) -> str:
     if op.layout != "dense":
         return _DENSE_ADVICE
@@ -48,9 +48,7 @@ def _advice(op: Operator) -> str:
 
 
 def _unsupported(op: Operator, message: str, source: str) -> Rule:
-    def refusal() -> Exception:
-        return RuntimeError(message + error_suffix("OPS", ErrorCode.NOT_SUPPORT))
-
+    refusal = partial(ops_error, message)
     return Rule(where="nowhere", refusal=refusal, source=source, confidence="source", advice=_advice(op))
 
 
@@ -93,7 +91,8 @@ def _catch_all(op: Operator, settings: Settings) -> Rule:
 
 @hookimpl(trylast=True)  # it answers for every operator
 def npu_fallback_policy(op: Operator, profile: Profile, settings: Settings) -> Rule:
-    if _names(op, profile.fallback_operators):
+    dense = op.layout == "dense"
+    if dense and op.name in profile.fallback_operators:
         return _catch_all(op, settings)
     row = profile.table_row(op.name, op.layout)
     if row and row.get("runs") == "cpu":
@@ -106,9 +105,12 @@ def npu_fallback_policy(op: Operator, profile: Profile, settings: Settings) -> R
             f"does not support operator '{op.name}', the operator will fall back to CPU.",
             source=_CSR_REDUCTIONS,
         )
-    added = _names(op, profile.native_operators)
-    if row or added or op.composite or op.name.startswith("npu::"):
-        evidence = profile.evidence["native_operators" if added else "operator_table"]
-        whole = row or added or not op.composite
-        return Rule(where="device" if whole else "pieces", source=evidence.source, confidence=evidence.confidence)
+    if dense and op.name in profile.native_operators:
+        evidence = profile.evidence["native_operators"]
+        return Rule(where="device", source=evidence.source, confidence=evidence.confidence)
+    evidence = profile.evidence["operator_table"]
+    if op.composite and not row:
+        return Rule(where="pieces", source=evidence.source, confidence=evidence.confidence)
+    if row or op.name.startswith("npu::"):
+        return Rule(where="device", source=evidence.source, confidence=evidence.confidence)
     return _catch_all(op, settings)

@@ -4,19 +4,7 @@ from __future__ import annotations
 
 from functools import cache, partial
 
-from npu_emu.api import (
-    TABLES,
-    Call,
-    Check,
-    ErrorCode,
-    Operator,
-    Profile,
-    Rule,
-    Settings,
-    error_suffix,
-    hookimpl,
-    read_table,
-)
+from npu_emu.api import Call, Check, ErrorCode, Operator, Profile, Rule, Settings, error_suffix, hookimpl, read_table
 from npu_emu_plugins._dtypes import dtypes_except
 
 _ADVICE = "Cast the tensor back first, with `torch_npu.npu_format_cast(tensor, torch_npu.Format.ND)`."
@@ -64,40 +52,47 @@ def _no_complex() -> Check:
     )
 
 
-def _base_formats_only(op: Operator, profile: Profile) -> Check | None:
-    name = op.name.removeprefix("aten::")
-    if name == "copy_":
-        return None if profile.legacy_kernels else _COPY
-    row = read_table(TABLES / "formats.tsv", "op").get((name,))
-    if row is None or (row["takes_internal"] == "legacy" and profile.legacy_kernels):
-        return None
-    function = row["function"] or name.partition(".")[0]
-    if row["takes_internal"] == "legacy":
-        message = (
-            "Current device only support aclnn operator, "
-            f"and current operator {function} do not support internal format."
-        )
-        if not profile.strict_internal_formats:
-            evidence = profile.evidence.get("strict_internal_formats", profile.evidence["legacy_kernels"])
-            return Check(
-                partial(_note, message),
-                "a tensor in an internal format runs, unverified; `strict_internal_formats` refuses it",
-                when_internal_format=True,
-                only_notes=True,
-                source=evidence.source,
-                confidence=evidence.confidence,
-                advice=_ADVICE,
-            )
-    else:
-        message = f"Current operator {function} do not support internal format. "
+def _refusing(message: str, profile: Profile) -> Check:
+    evidence = profile.evidence["format_table"]
     return Check(
         partial(_refuse, message, "PTA"),
         "no tensor may be in an internal format",
         when_internal_format=True,
-        source="Ascend/op-plugin: torchnpugen/gen.py, op_plugin/config/op_plugin_functions.yaml",
-        confidence="source",
+        source=evidence.source,
+        confidence=evidence.confidence,
         advice=_ADVICE,
     )
+
+
+def _noting(message: str, profile: Profile) -> Check:
+    evidence = profile.evidence.get("strict_internal_formats", profile.evidence["legacy_kernels"])
+    return Check(
+        partial(_note, message),
+        "a tensor in an internal format runs, unverified; `strict_internal_formats` refuses it",
+        when_internal_format=True,
+        only_notes=True,
+        source=evidence.source,
+        confidence=evidence.confidence,
+        advice=_ADVICE,
+    )
+
+
+def _base_formats_only(op: Operator, profile: Profile) -> Check | None:
+    name = op.name.removeprefix("aten::")
+    if name == "copy_":
+        return None if profile.legacy_kernels else _COPY
+    row = read_table(profile.format_table, "op").get((name,))
+    if row is None:
+        return None
+    function = row.get("function") or name.partition(".")[0]
+    if row.get("takes_internal") != "legacy":
+        return _refusing(f"Current operator {function} do not support internal format. ", profile)
+    if profile.legacy_kernels:
+        return None
+    message = (
+        f"Current device only support aclnn operator, and current operator {function} do not support internal format."
+    )
+    return _refusing(message, profile) if profile.strict_internal_formats else _noting(message, profile)
 
 
 @hookimpl

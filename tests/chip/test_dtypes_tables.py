@@ -113,6 +113,33 @@ def test_a_misspelt_override_names_the_file_and_the_word(tmp_path, overrides, wo
         index_rows(torch.float32)
 
 
+def profile_with_table(folder, header, row):
+    (folder / "mine.tsv").write_text(f"kernel\tfamilies\tparameters\t{header}\naclnnIndex\t{row}\n")
+    (folder / "mine.yaml").write_text("extends: ascend910b\ndtype_table: mine.tsv\n")
+    return folder / "mine.yaml"
+
+
+@pytest.mark.parametrize("families", ["*", "950, 910B"])
+def test_a_profile_brings_its_own_table(tmp_path, families):
+    with npu_emu.use(profile_with_table(tmp_path, "dtypes\tevidence", f"{families}\tself\tf32, complex64\tsource")):
+        assert index_rows(torch.complex64).tolist() == [[1, 1]]
+        with pytest.raises(RuntimeError, match="aclnnIndex"):
+            index_rows(torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "words"),
+    [
+        ("dtypes", "f16", "no column 'evidence'"),
+        ("dtypes\tevidence", "f16\tweek", "'evidence' of aclnnIndex is 'week'"),
+    ],
+)
+def test_a_faulty_table_is_named(tmp_path, header, cells, words):
+    path = profile_with_table(tmp_path, header, f"910B\tself\t{cells}")
+    with pytest.raises(npu_emu.ProfileError, match=f"mine.tsv.*{words}"), npu_emu.use(path):
+        index_rows(torch.float32)
+
+
 class Override:
     def __init__(self, check):
         self.check = check

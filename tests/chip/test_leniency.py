@@ -54,6 +54,17 @@ def test_randint_refuses_wide_unsigned_dtypes_before_its_kernel():
         torch.randint(1, 2, (1,), dtype=torch.uint64, device="npu")
 
 
+def test_affine_grid_has_a_gradient_for_images_only():
+    theta = torch.rand(1, 3, 4).npu().requires_grad_()
+    F.affine_grid(theta[:, :2, :3], [1, 1, 2, 2], align_corners=False).sum().backward()
+    assert theta.grad[0, :2, 2].tolist() == [4, 4]  # each of the four points moves with the translation
+    volume = F.affine_grid(theta, [1, 1, 2, 2, 2], align_corners=False)
+    with pytest.raises(RuntimeError, match="(?s)AffineGridGeneratorBackward needs 4d.*ERR01001"):
+        volume.sum().backward()
+    F.affine_grid(theta.cpu(), [1, 1, 2, 2, 2], align_corners=False).to(theta.device).sum().backward()  # the advice
+    assert theta.grad[0, 2, 3] == 8
+
+
 def test_a_withdrawn_operator_is_a_refusal_and_not_a_gap():
     q = torch.ones(1, 1, 16, dtype=torch.float16, device="npu")
     with npu_emu.use("ascend950"), pytest.raises(RuntimeError, match="no longer supported on Ascend950"):

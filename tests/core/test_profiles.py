@@ -93,6 +93,7 @@ def test_a_users_profile_drives_the_device(write):
         b"\xfe\xff" + "extends: A5\r\nmemory: 16 GIB".encode("utf-16-be"),
         "extends:\tAscend950\t# ours\rmemory:\t16384 MiB \r\r",
         "extends: a5\nmemory: 017179869184",
+        "extends: 950\nmemory: 17_179_869_184\ndtype_family: 950\nname: 950\ndevices: 08",
         "---\nformat: 1\nextends: 'ascend950'  # ours\n"
         "memory: {value: 17179869184, source: a ruler, confidence: Inferred}\n",
     ],
@@ -159,13 +160,19 @@ def test_tables_as_people_save_them(write):
     text = "# ours\nop\twhere\n\nsin\tcpu\n"
     for number, content in enumerate([text.encode("utf-8-sig"), text.replace("\n", "\r\n"), text.replace("\n", "\r")]):
         assert tables.rows(write(content, f"{number}.tsv"), "op") == ({"op": "sin", "where": "cpu"},)
+    from_a_spreadsheet = '"# ours, for now"\t\r\nop \twhere\r\n\t\r\nsin\t"cpu,npu"\r\ncos\r\n'
+    assert tables.rows(write(from_a_spreadsheet, "sheet.tsv"), "op") == (
+        {"op": "sin", "where": "cpu,npu"},
+        {"op": "cos", "where": ""},
+    )
     for content, cause in [
+        ('op\n"sin\ncos\n', "cannot read the table"),
         (text.encode("utf-16"), "UTF-8"),
         ("op,where", "separated by tabs"),
         (text * 2**19, "8 MiB"),
     ]:
         with pytest.raises(ProfileError, match=cause):
-            tables.rows(write(content, "bad.tsv"), "op")
+            tables.rows(write(content, f"bad{len(content)}.tsv"), "op")
 
 
 def test_a_familys_own_fact_outranks_the_one_for_all(write):
@@ -194,6 +201,35 @@ def test_variables_as_people_set_them(monkeypatch):
 def test_a_small_memory_keeps_the_chips_usable_share(write):
     assert load("a2").capacity / GIB == pytest.approx(60.96, abs=0.005)
     assert load(write("extends: a2\nmemory: 1 GiB")).capacity == GIB
+
+
+def test_a_name_that_looks_like_a_number_keeps_its_spelling(write):
+    profile = load(write("extends: 910_9382\ndtype_family: 910_93\naliases: [0950]\ndevices: 010"))
+    assert (profile.soc_version, profile.dtype_family, profile.aliases, profile.devices) == (
+        253,
+        "910_93",
+        ("0950",),
+        10,
+    )
+
+
+def test_an_added_chip_cannot_hide_behind_a_short_form(write):
+    with pytest.raises(ProfileError, match="'910b4' is already taken"):
+        Catalog(lambda: [write("extends: a2\naliases: [910b4]")]).names()
+
+
+@pytest.mark.parametrize("name", ["sin", "aten::sin", str(torch.ops.aten.sin.default), "torch.ops.aten.sin"])
+def test_operators_as_people_name_them(write, name):
+    path = write(f"extends: a2\nwithdrawn_operators: {{{name}: no sines}}")
+    with npu_emu.use(path), pytest.raises(RuntimeError, match="no sines"):
+        torch.ones(2).npu().sin()
+
+
+@pytest.mark.parametrize("name", ["sinn", "add.Tensor", "npu::npu_rms_nrom"])
+def test_a_misspelt_withdrawn_operator_is_named(write, name):
+    path = write(f"extends: a2\nwithdrawn_operators:\n  {name}: gone")
+    with pytest.raises(ProfileError, match=f"'withdrawn_operators'.*{name}"), npu_emu.use(path):
+        torch.npu.init()
 
 
 def test_a_misspelt_operator_is_named(write):

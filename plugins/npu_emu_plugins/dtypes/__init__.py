@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from npu_emu.api import Operator, Profile, ProfileError, Rule, did_you_mean, hookimpl, read_table
+from npu_emu.api import Operator, Profile, ProfileError, Rule, did_you_mean, hookimpl
+from npu_emu_plugins._dtypes import parse_dtype
 
 from . import copies, operators, tables
 
@@ -10,17 +11,17 @@ from . import copies, operators, tables
 @hookimpl
 def npu_configure(profile: Profile) -> None:
     """A misspelt override would otherwise be ignored in silence."""
-    rows = read_table(profile.dtype_table, "families")
-    if profile.dtype_family not in (families := {name for (cell,) in rows for name in cell.split(",")}):
-        known_families = ", ".join(sorted(families - {"*"}))
-        raise ProfileError(f"{profile.file}: key 'dtype_family': the dtype table has only {known_families}.")
+    families = tables.families(profile)
+    if families and profile.dtype_family not in families:
+        known = ", ".join(sorted(families))
+        raise ProfileError(f"{profile.file}: key 'dtype_family': the dtype table has only {known}.")
     origin = f"{profile.file}: key 'kernel_dtypes'"
     for kernel, names in profile.kernel_dtypes.items():
-        if kernel not in (known := tables.kernel_names(profile)):
-            hint = did_you_mean(kernel, known)
+        if kernel not in (kernels := tables.kernel_names(profile)):
+            hint = did_you_mean(kernel, kernels)
             raise ProfileError(f"{origin}: no operator is known to reach a kernel {kernel!r}.{hint}")
         for name in names:
-            tables.parse_dtype(name, origin)
+            parse_dtype(name, origin)
 
 
 @hookimpl

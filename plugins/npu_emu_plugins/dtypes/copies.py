@@ -43,7 +43,7 @@ def _feeds_of_copy(kernels: _Kernels, call: Call) -> list[_Feed]:
     if target.device.type == source.device.type:
         if target.device != source.device and not converts and target.is_contiguous() and source.is_contiguous():
             return []
-        return copy + cast * converts
+        return copy + cast if converts else copy
     if converts and call["non_blocking"] and not any(map(_host_must_cast, (target.dtype, source.dtype))):
         return cast
     if source.device.type == "npu":
@@ -69,7 +69,9 @@ def _judge_dtype(profile: Profile, feeds: _Feeds, argument: str, support: Suppor
 
 
 def _judge_rank(profile: Profile, feeds: _Feeds, call: Call) -> None:
-    for feed in feeds(call) if call["self"].numel() else ():
+    if not call["self"].numel():
+        return
+    for feed in feeds(call):
         verdicts.judge_rank(call, profile, feed.support, feed.parameter, call[feed.argument])
 
 

@@ -7,8 +7,9 @@ from functools import partial
 
 import torch
 
-from npu_emu.api import Call, Check, ErrorCode, Profile, error_suffix
+from npu_emu.api import Call, Check, ErrorCode, Profile
 from npu_emu_plugins._dtypes import cpp_type, dtypes_except, scalar_type
+from npu_emu_plugins._errors import ops_error
 
 from . import verdicts
 from .tables import Route
@@ -35,9 +36,11 @@ def _numbers(call: Call) -> list[object]:
     """The operands that are Python numbers or on the host. A scale such as `alpha` takes no part in promotion."""
     operands: list[object] = []
     for argument in call.op.schema.arguments:
-        if argument.name not in ("alpha", "beta") and any(kind in str(argument.type) for kind in ("number", "Tensor")):
+        is_operand = "number" in str(argument.type) or "Tensor" in str(argument.type)
+        if is_operand and argument.name not in ("alpha", "beta"):
             value = call[argument.name]
-            operands += [each for each in (value if isinstance(value, list) else [value]) if not on_device(each)]
+            values = value if isinstance(value, list) else [value]
+            operands += [each for each in values if not on_device(each)]
     return operands
 
 
@@ -105,10 +108,12 @@ def _judge_rank(profile: Profile, routes: Sequence[Route], call: Call) -> None:
 
 
 def _judge_before_kernel(route: Route, argument: str, call: Call) -> None:
-    for tensor in on_device(call[argument]) if _CONDITIONS[route.when](call) else ():
+    if not _CONDITIONS[route.when](call):
+        return
+    for tensor in on_device(call[argument]):
         if tensor.dtype in route.refuses:
             text = route.error.format(cpp_type=cpp_type(tensor.dtype), scalar_type=scalar_type(tensor.dtype))
-            call.refuse(RuntimeError(text + error_suffix("OPS", ErrorCode.TYPE)))
+            call.refuse(ops_error(text, ErrorCode.TYPE))
 
 
 def _caveat(route: Route) -> str:
@@ -130,20 +135,35 @@ def _usual(routes: Sequence[Route], argument: str) -> list[torch.dtype]:
     return [dtype for dtype in lists[0] if all(dtype in other for other in lists)]
 
 
+def _op_plugin_check(profile: Profile, route: Route) -> Check:
+    argument = next(iter(route.parameters))
+    return Check(
+        partial(_judge_before_kernel, route, argument),
+        f"op-plugin refuses a `{argument}` of {verdicts.names(route.refuses)}",
+        when_outside={argument: dtypes_except(*route.refuses)},
+        source=profile.evidence["kernel_table"].source,
+        confidence="source",
+        advice="Convert to float32 for this step, or run it on the CPU.",
+    )
+
+
+def _availability_check(profile: Profile, routes: Sequence[Route], doubted: Route) -> Check:
+    return Check(
+        partial(_note_caveat, profile, routes),
+        f"{doubted.kernel} may be missing from this chip ({_caveat(doubted)})",
+        only_notes=True,
+        once=True,
+        source=_REPORT if _caveat(doubted) == "reported" else verdicts.sources(doubted.supports.values()),
+        confidence="unknown",
+        advice="Try this operator on the device before relying on it.",
+    )
+
+
 def checks(profile: Profile, routes: Sequence[Route]) -> dict[str, Check]:
     found = {}
     for route in routes:
         if route.refuses:
-            argument = next(iter(route.parameters))
-            others = dtypes_except(*route.refuses)
-            found["op_plugin_dtype"] = Check(
-                partial(_judge_before_kernel, route, argument),
-                f"op-plugin refuses a `{argument}` of {verdicts.names(route.refuses)}",
-                when_outside={argument: others},
-                source=profile.evidence["kernel_table"].source,
-                confidence="source",
-                advice="Convert to float32 for this step, or run it on the CPU.",
-            )
+            found["op_plugin_dtype"] = _op_plugin_check(profile, route)
     for argument in dict.fromkeys(argument for route in routes for argument in route.supports):
         found[f"dtype:{argument}"] = verdicts.dtype_check(
             partial(_judge_dtype, profile, routes, argument),
@@ -151,16 +171,9 @@ def checks(profile: Profile, routes: Sequence[Route]) -> dict[str, Check]:
             [route.supports[argument] for route in routes if argument in route.supports],
             _usual(routes, argument),
         )
-    if fed := [support for route in routes for name, support in route.supports.items() if name != "dtype"]:
-        found["rank"] = verdicts.rank_check(partial(_judge_rank, profile, routes), profile, fed)
+    of_tensors = [support for route in routes for name, support in route.supports.items() if name != "dtype"]
+    if of_tensors:
+        found["rank"] = verdicts.rank_check(partial(_judge_rank, profile, routes), profile, of_tensors)
     if doubted := next((route for route in routes if _caveat(route)), None):
-        found["availability"] = Check(
-            partial(_note_caveat, profile, routes),
-            f"{doubted.kernel} may be missing from this chip ({_caveat(doubted)})",
-            only_notes=True,
-            once=True,
-            source=_REPORT if _caveat(doubted) == "reported" else verdicts.sources(doubted.supports.values()),
-            confidence="unknown",
-            advice="Try this operator on the device before relying on it.",
-        )
+        found["availability"] = _availability_check(profile, routes, doubted)
     return found

@@ -10,25 +10,21 @@ from pathlib import Path
 import torch
 
 from npu_emu.api import Evidence, Profile, ProfileError, read_table
-
-# Each dtype that CANN knows: its name in the tables, in torch and in CANN's errors.
-_NAMES = (
-    ("f16", "float16", "DT_FLOAT16"),
-    ("bf16", "bfloat16", "DT_BFLOAT16"),
-    ("f32", "float32", "DT_FLOAT"),
-    ("f64", "float64", "DT_DOUBLE"),
-    ("bool", "bool", "DT_BOOL"),
-    *((f"i{bits}", f"int{bits}", f"DT_INT{bits}") for bits in (8, 16, 32, 64)),
-    *((f"u{bits}", f"uint{bits}", f"DT_UINT{bits}") for bits in (8, 16, 32, 64)),
-    *((f"c{bits}", f"complex{bits}", f"DT_COMPLEX{bits}") for bits in (32, 64, 128)),
-    ("e4m3", "float8_e4m3fn", "DT_FLOAT8_E4M3FN"),
-    ("e5m2", "float8_e5m2", "DT_FLOAT8_E5M2"),
-    ("e8m0", "float8_e8m0fnu", "DT_FLOAT8_E8M0"),
-)
-_TORCH_NAMES = {short: name for short, name, _ in _NAMES}
-_CANN_NAMES = {f"torch.{name}": cann for _, name, cann in _NAMES}
+from npu_emu_plugins._dtypes import cann_name as cann_name
+from npu_emu_plugins._dtypes import parse_dtype as parse_dtype
 
 Dtypes = tuple[torch.dtype, ...]
+Row = Mapping[str, str]
+
+_DTYPE_COLUMNS = ("kernel", "families", "parameters", "dtypes", "evidence")
+_KERNEL_COLUMNS = ("op", "families", "when", "kernel", "arguments")
+_WORDS = {
+    "evidence": ("source", "document", "weak"),
+    "promotes": ("yes", "no", ""),
+    "caveat": ("undocumented", "reported", ""),
+    "when": ("scalar", "fused", "no_dtype", ""),
+}
+_REPOSITORIES = ("math", "nn", "cv", "transformer")  # as the `source` column shortens them
 
 
 @dataclass(frozen=True)
@@ -64,30 +60,37 @@ class Route:
     error: str
 
 
-def cann_name(dtype: torch.dtype) -> str | None:
-    return _CANN_NAMES.get(str(dtype))
-
-
-def parse_dtype(name: str, origin: object) -> torch.dtype:
-    dtype = getattr(torch, _TORCH_NAMES.get(name, name.removeprefix("torch.")), None)
-    if not isinstance(dtype, torch.dtype):
-        raise ProfileError(f"{origin}: {name!r} is not a dtype. Use torch's names, such as 'float16' or 'complex64'.")
-    return dtype
+def _items(cell: str) -> list[str]:
+    return [item.strip() for item in cell.split(",") if item.strip()]
 
 
 @cache
 def _dtypes(cell: str, origin: Path) -> Dtypes:
-    return tuple(parse_dtype(name, origin) for name in cell.split(",") if name)
+    return tuple(parse_dtype(name, origin) for name in _items(cell))
+
+
+def _check_words(path: Path, name: str, row: Row) -> None:
+    """A misspelt `weak` would otherwise refuse calls."""
+    for column, words in _WORDS.items():
+        if column in row and row[column] not in words:
+            valid = ", ".join(word or "empty" for word in words)
+            raise ProfileError(f"{path}: column {column!r} of {name} is {row[column]!r}. Valid values: {valid}.")
 
 
 @cache
-def _grouped(path: Path, family: str, *key: str) -> Mapping[str, list[Mapping[str, str]]]:
-    """One family's rows by their first key column, in the table's order."""
-    groups: dict[str, list[Mapping[str, str]]] = {}
-    for row in read_table(path, *key, "families").values():
-        if row["families"] == "*" or family in row["families"].split(","):
-            groups.setdefault(row[key[0]], []).append(row)
+def _grouped(path: Path, family: str, columns: tuple[str, ...]) -> Mapping[str, list[Row]]:
+    """One family's rows by the first of `columns`, in the table's order. The table must have all of them."""
+    groups: dict[str, list[Row]] = {}
+    for (name, *_), row in read_table(path, *columns).items():
+        if row["families"] == "*" or family in _items(row["families"]):
+            _check_words(path, name, row)
+            groups.setdefault(name, []).append(row)
     return groups
+
+
+def families(profile: Profile) -> set[str]:
+    """Those that the dtype table names."""
+    return {name for (cell,) in read_table(profile.dtype_table, "families") for name in _items(cell)} - {"*"}
 
 
 def kernel_names(profile: Profile) -> set[str]:
@@ -95,48 +98,56 @@ def kernel_names(profile: Profile) -> set[str]:
     return {kernel for (kernel,) in read_table(profile.dtype_table, "kernel")}
 
 
-def _evidence(row: Mapping[str, str]) -> Evidence:
+def _evidence(row: Row) -> Evidence:
     repository, _, folder = row.get("source", "").partition(":")
-    source = f"hicann/ops-{repository}: {folder}" if repository in ("math", "nn", "cv") else row.get("source", "")
+    source = f"hicann/ops-{repository}: {folder}" if repository in _REPOSITORIES else row.get("source", "")
     return Evidence(source, "inferred" if row["evidence"] == "weak" else "source")
+
+
+def _support(profile: Profile, row: Row, parameter: str) -> Support:
+    rank = row.get("rank", "")
+    return Support(
+        kernel=row["kernel"],
+        subject=row.get("subject") or f"Tensor {parameter}",
+        dtypes=_dtypes(row["dtypes"], profile.dtype_table),
+        disputed=_dtypes(row.get("disputed", ""), profile.dtype_table),
+        binding=row["evidence"] != "weak",
+        promotes=row.get("promotes") == "yes",
+        limits_rank=bool(rank),
+        max_rank=min(profile.max_rank, int(rank)) if rank.isdecimal() else profile.max_rank,
+        caveat=row.get("caveat", ""),
+        evidence=_evidence(row),
+    )
+
+
+def _overridden(profile: Profile, support: Support) -> Support:
+    return replace(
+        support,
+        dtypes=tuple(parse_dtype(name, profile.file) for name in profile.kernel_dtypes[support.kernel]),
+        disputed=(),
+        binding=True,
+        caveat="",
+        evidence=Evidence(f"{profile.file}: kernel_dtypes", "source"),
+    )
 
 
 def supports_of(profile: Profile, kernel: str) -> dict[str, Support]:
     """By parameter. The profile's `kernel_dtypes` replaces the list of the kernel's data, not that of its indices."""
-    path, supports = profile.dtype_table, {}
-    rows = _grouped(path, profile.dtype_family, "kernel", "parameters").get(kernel, [])
+    supports = {}
+    rows = _grouped(profile.dtype_table, profile.dtype_family, _DTYPE_COLUMNS).get(kernel, [])
     for row in rows:
-        for parameter in row["parameters"].split(","):
-            support = Support(
-                kernel=kernel,
-                subject=row.get("subject") or f"Tensor {parameter}",
-                dtypes=_dtypes(row["dtypes"], path),
-                disputed=_dtypes(row.get("disputed", ""), path),
-                binding=row["evidence"] != "weak",
-                promotes=row.get("promotes") == "yes",
-                limits_rank=bool(rank := row.get("rank", "")),
-                max_rank=min(profile.max_rank, int(rank)) if rank.isdecimal() else profile.max_rank,
-                caveat=row.get("caveat", ""),
-                evidence=_evidence(row),
-            )
-            if kernel in profile.kernel_dtypes and row["dtypes"] == rows[0]["dtypes"]:
-                support = replace(
-                    support,
-                    dtypes=tuple(parse_dtype(name, profile.file) for name in profile.kernel_dtypes[kernel]),
-                    disputed=(),
-                    binding=True,
-                    caveat="",
-                    evidence=Evidence(f"{profile.file}: kernel_dtypes", "source"),
-                )
-            supports[parameter] = support
+        overridden = kernel in profile.kernel_dtypes and row["dtypes"] == rows[0]["dtypes"]
+        for parameter in _items(row["parameters"]):
+            support = _support(profile, row, parameter)
+            supports[parameter] = _overridden(profile, support) if overridden else support
     return supports
 
 
 def routes_of(profile: Profile, op: str) -> list[Route]:
     """The routes of an overload such as `aten::add.Tensor`, in the order in which to try them."""
     path, routes = profile.kernel_table, []
-    for row in _grouped(path, profile.dtype_family, "op", "when").get(op.removeprefix("aten::"), []):
-        pairs = (each.partition("=") for each in row["arguments"].split(","))
+    for row in _grouped(path, profile.dtype_family, _KERNEL_COLUMNS).get(op.removeprefix("aten::"), []):
+        pairs = (each.partition("=") for each in _items(row["arguments"]))
         parameters = {argument: parameter or argument for argument, _, parameter in pairs}
         supports = supports_of(profile, row["kernel"])
         routes.append(

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from npu_emu.api import Call, Check, Profile, acl_error
+from npu_emu.api import Call, Check, Profile
+from npu_emu_plugins._dtypes import cann_name
+from npu_emu_plugins._errors import parameter_error
 
-from .tables import Support, cann_name
+from .tables import Support
 
-_INVALID_PARAMETER = 161002
 _DTYPE_ADVICE = "Convert to a dtype in the list for this step, or run it on the CPU."
 _COMPLEX_ADVICE = (
     "Do this step on `torch.view_as_real(x)`, which has a last dimension of two, and go back with "
@@ -29,11 +30,6 @@ def on_device(value: object) -> list[torch.Tensor]:
     """The npu tensors in an argument. Empty ones are left out, since many operators return before their kernel."""
     items = value if isinstance(value, list | tuple) else [value]
     return [item for item in items if isinstance(item, torch.Tensor) and item.device.type == "npu" and item.numel()]
-
-
-def _refuse(call: Call, kernel: str, detail: str, advice: str | None = None) -> None:
-    error = acl_error(f"call {kernel} failed", _INVALID_PARAMETER, f"AclNN_Parameter_Error(EZ1001): {detail}")
-    call.refuse(error, advice)
 
 
 def _dtype_advice(call: Call, support: Support, dtype: torch.dtype) -> str:
@@ -57,7 +53,7 @@ def judge_dtype(call: Call, profile: Profile, support: Support, dtype: torch.dty
     detail = f"{subject} not implemented for {name or dtype}, should be in dtype support list [{listed}]."
     advice = _dtype_advice(call, support, dtype)
     if support.binding and name and dtype not in support.disputed:
-        _refuse(call, support.kernel, detail, advice)
+        call.refuse(parameter_error(support.kernel, detail), advice)
     reason = "the sources disagree" if dtype in support.disputed else "no firm list for this chip is published"
     call.note(
         "unverified",
@@ -71,7 +67,8 @@ def judge_rank(call: Call, profile: Profile, support: Support, parameter: str, t
     if tensor.dim() <= support.max_rank:
         return
     if support.limits_rank:
-        _refuse(call, support.kernel, f"The {parameter} tensor cannot be larger than {support.max_rank} dimensions.")
+        detail = f"The {parameter} tensor cannot be larger than {support.max_rank} dimensions."
+        call.refuse(parameter_error(support.kernel, detail))
     call.note(
         "unverified",
         f"{support.kernel} may refuse {tensor.dim()} dimensions: most kernels take no more than {profile.max_rank}.",

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from npu_emu.api import Call, ErrorCode, NotEmulatedError, Profile, Settings, acl_error, error_suffix
-from npu_emu_plugins.dtypes.tables import cann_name
+from npu_emu_plugins._dtypes import cann_name
 
 from . import _facts
 

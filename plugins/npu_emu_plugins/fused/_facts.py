@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from npu_emu.api import Operator, Profile
-from npu_emu_plugins.dtypes.tables import parse_dtype
+from npu_emu_plugins._dtypes import parse_dtype
 
 
 class Listed(NamedTuple):

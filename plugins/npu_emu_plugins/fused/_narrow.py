@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from npu_emu_plugins.dtypes.tables import cann_name
+from npu_emu_plugins._dtypes import cann_name
 
 from ._contract import Contract, unlisted_dtype
 

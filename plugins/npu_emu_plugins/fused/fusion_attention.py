@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from npu_emu.api import ErrorCode
-from npu_emu_plugins.dtypes.tables import cann_name
+from npu_emu_plugins._dtypes import cann_name
 
 from ._attention import COMPRESSED, Sizes, differences, planned, sizes
 from ._contract import Contract, constraints

@@ -16,10 +16,14 @@ from npu_emu_plugins.quirks import (
 
 
 @hookimpl
+def npu_configure(profile: Profile) -> None:
+    missing.check_withdrawn_names(profile)
+
+
+@hookimpl
 def npu_fallback_policy(op: Operator, profile: Profile) -> Rule | None:
     # A profile's own lists have the last word, and are the business of the `fallback` plugin.
-    listed = profile.native_operators + profile.fallback_operators
-    if op.layout != "dense" or op.name in listed or op.name.removeprefix("aten::") in listed:
+    if op.layout != "dense" or op.name in profile.native_operators or op.name in profile.fallback_operators:
         return None
     return missing.placement(op, profile) or host_paths.placement(op, profile) or attention.placement(op)
 
@@ -30,6 +34,7 @@ def npu_op_constraints(op: Operator, profile: Profile, settings: Settings) -> Ru
         return None
     return Rule(
         checks={
+            **missing.checks(op),
             **memory_format.checks(op, profile),
             **float64.checks(op, profile),
             **host_paths.checks(op, profile, settings),

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from npu_emu.api import ErrorCode, Kernel, Operator, error_suffix
+from npu_emu.api import Kernel, Operator
 
 OP_API = "Ascend/op-plugin: op_plugin/ops/opapi/"
 
@@ -15,10 +15,6 @@ OP_API = "Ascend/op-plugin: op_plugin/ops/opapi/"
 def base_name(op: Operator) -> str:
     """`add` for `aten::add.out`. An operator outside aten keeps its namespace, so that it matches no table."""
     return op.name.removeprefix("aten::").partition(".")[0]
-
-
-def ops_error(message: str, code: ErrorCode = ErrorCode.NOT_SUPPORT) -> RuntimeError:
-    return RuntimeError(message + error_suffix("OPS", code))
 
 
 @cache

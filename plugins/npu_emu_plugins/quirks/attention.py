@@ -14,7 +14,8 @@ from torch import Tensor
 
 from npu_emu.api import ByShape, Call, Check, ErrorCode, Kernel, Operator, Rule, Settings
 from npu_emu_plugins._dtypes import cpp_type
-from npu_emu_plugins.quirks._common import OP_API, ops_error
+from npu_emu_plugins._errors import ops_error
+from npu_emu_plugins.quirks._common import OP_API
 from npu_emu_plugins.quirks._recomputed import RecomputedAttention
 
 _SDPA = "aten::scaled_dot_product_attention"

@@ -65,7 +65,7 @@ def _through_float32(name: str) -> Kernel:
 
 def placement(op: Operator, profile: Profile) -> Rule | None:
     name = base_name(op)
-    if op.name in profile.host_operators or op.name.removeprefix("aten::") in profile.host_operators:
+    if op.name in profile.host_operators:
         evidence = profile.evidence["host_operators"]
     elif op.name == "aten::unfold_backward" and not profile.cann_version.at_least(_UNFOLD_FROM_CANN):
         evidence = profile.evidence["cann_version"]

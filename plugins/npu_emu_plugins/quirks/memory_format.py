@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from npu_emu.api import Call, Check, Kernel, Operator, Profile
-from npu_emu_plugins.quirks._common import ops_error
+from npu_emu_plugins._errors import ops_error
 
 _CONTIGUOUS = (torch.contiguous_format,)
 _PLAIN = (torch.contiguous_format, torch.preserve_format)

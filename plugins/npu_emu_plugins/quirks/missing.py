@@ -1,12 +1,28 @@
-"""Operators that torch_npu registers for every chip but that some chips lack."""
+"""Operators that torch_npu registers, but that some chips lack or that cover only a part of torch's."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
 
-from npu_emu.api import ErrorCode, Evidence, Operator, Profile, Rule, error_suffix, read_table
-from npu_emu_plugins.quirks._common import base_name, ops_error
+import torch
+
+from npu_emu.api import (
+    Call,
+    Check,
+    ErrorCode,
+    Evidence,
+    Operator,
+    Profile,
+    ProfileError,
+    Rule,
+    error_suffix,
+    read_table,
+)
+from npu_emu_plugins._errors import ops_error
+from npu_emu_plugins.quirks._common import OP_API, base_name
+
+_IMAGE_RANK = 4
 
 # What each refusal calls the operator.
 _SCALED_MATMULS = {
@@ -19,7 +35,7 @@ _SCALED_MATMULS = {
 
 def _no_legacy_kernel(op: Operator) -> Exception:
     writes_output = any(argument.is_out for argument in op.schema.arguments)
-    name = op.schema.name.partition("::")[2] + "_out" * writes_output
+    name = op.schema.name.partition("::")[2] + ("_out" if writes_output else "")
     return RuntimeError(
         f"Current device only support aclnn operator, but current operator {name} do not have aclnn implementation"
         + error_suffix("PTA", ErrorCode.NOT_SUPPORT)
@@ -30,15 +46,46 @@ def _nowhere(refusal: Callable[[], Exception], evidence: Evidence, advice: str) 
     return Rule(where="nowhere", refusal=refusal, source=evidence.source, confidence=evidence.confidence, advice=advice)
 
 
+def check_withdrawn_names(profile: Profile) -> None:
+    """A misspelt name would otherwise be ignored in silence. A library's operators may not be defined yet."""
+    for name in profile.withdrawn_operators:
+        namespace, _, base = name.partition("::")
+        if "." in base or (namespace in ("aten", "npu") and not hasattr(getattr(torch.ops, namespace), base)):
+            raise ProfileError(
+                f"{profile.file}: key 'withdrawn_operators': no operator is named {name!r}. "
+                "Give its name without an overload, such as 'aten::add'."
+            )
+
+
 def placement(op: Operator, profile: Profile) -> Rule | None:
     if not profile.legacy_kernels and (op.name,) in read_table(profile.legacy_table, "op"):
         advice = "Write it with operators that have an aclnn kernel, such as `nn.LSTM` in place of `nn.LSTMCell`."
         return _nowhere(partial(_no_legacy_kernel, op), profile.evidence["legacy_kernels"], advice)
-    if text := profile.withdrawn_operators.get(op.schema.name):
-        advice = "This chip has other operators for the job; see torch_npu's documentation of this one."
-        return _nowhere(partial(ops_error, text), profile.evidence["withdrawn_operators"], advice)
+    for name, text in profile.withdrawn_operators.items():
+        if name == op.name.partition(".")[0]:
+            advice = "This chip has other operators for the job; see torch_npu's documentation of this one."
+            return _nowhere(partial(ops_error, text), profile.evidence["withdrawn_operators"], advice)
     if not profile.scaled_matmul and (subject := _SCALED_MATMULS.get(base_name(op))):
         message = f"{subject} is supported only on the Ascend950 platform and after."
         advice = "Dequantise and use `torch.matmul`, or use `torch_npu.npu_quant_matmul` with int8."
         return _nowhere(partial(ops_error, message, ErrorCode.PARAM), profile.evidence["scaled_matmul"], advice)
     return None
+
+
+def _refuse_volumes(call: Call) -> None:
+    if len(call["size"]) != _IMAGE_RANK:
+        call.refuse(ops_error("AffineGridGeneratorBackward needs 4d (spatial) input.", ErrorCode.PARAM))
+
+
+def checks(op: Operator) -> dict[str, Check]:
+    if op.name != "aten::affine_grid_generator_backward":
+        return {}
+    return {
+        "images_only": Check(
+            _refuse_volumes,
+            "takes the grid of an image, not that of a volume",
+            source=OP_API + "AffineGridGeneratorBackwardKernelNpuOpApi.cpp",
+            confidence="source",
+            advice="Make the grid on the CPU and move it: `F.affine_grid(theta.cpu(), size).to(theta.device)`.",
+        )
+    }

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_emu.api import Call, Check, Kernel, Operator, Profile, Settings, acl_error
+from npu_emu.api import Call, Check, Kernel, Operator, Profile, Settings
 from npu_emu_plugins._dtypes import dtypes_except
+from npu_emu_plugins._errors import parameter_error
 from npu_emu_plugins.quirks._common import base_name, with_outputs
 
 aten = torch.ops.aten
 
-_INVALID_PARAMETER = 161002
 _MASK_BLOCK = 16  # outputs to a block of the mask
 _MASK_BLOCK_BYTES = 32
 
@@ -95,53 +95,55 @@ def kernel(op: Operator, profile: Profile, settings: Settings) -> Kernel | None:
     return with_outputs(_taking_int32(name)) if name in _READERS else None
 
 
-def _parameter_error(aclnn: str, detail: str) -> RuntimeError:
-    return acl_error(f"call {aclnn} failed", _INVALID_PARAMETER, f"AclNN_Parameter_Error(EZ1001): {detail}")
-
-
 def _judge_dilation(aclnn: str, axes: str, certain: bool, call: Call) -> None:
     dilation = call["dilation"]
     if len(dilation) not in (1, len(axes)) or all(step == 1 for step in dilation):
         return
-    got = ", ".join(f"dilation{axis}:{step}" for axis, step in zip(axes, [*dilation] * len(axes), strict=False))
+    steps = dilation if len(dilation) == len(axes) else [dilation[0]] * len(axes)
+    got = ", ".join(f"dilation{axis}:{step}" for axis, step in zip(axes, steps, strict=True))
     rule = "dilation only support 1" if axes == "HW" else "The value of dilation should be equal 1"
     if certain:
-        call.refuse(_parameter_error(aclnn, f"{rule}, but got {got}"))
+        call.refuse(parameter_error(aclnn, f"{rule}, but got {got}"))
     call.note("unverified", f"{aclnn} may refuse a dilation other than 1 on this chip.")
 
 
 def _refuse_mask(call: Call) -> None:
     detail = "Tensor indices not implemented for DT_INT8, should be in dtype support list [DT_INT32,DT_INT64,]."
-    call.refuse(_parameter_error("aclnnMaxUnpool2d", detail))
+    call.refuse(parameter_error("aclnnMaxUnpool2d", detail))
+
+
+def _mask_check() -> Check:
+    return Check(
+        _refuse_mask,
+        "refuses the int8 mask that max_pool2d gives on some chips",
+        when_outside={"indices": dtypes_except(torch.int8)},
+        source="hicann/ops-nn: index/scatter_elements/op_api/aclnn_max_unpool2d.cpp",
+        confidence="source",
+        advice="Call `torch.npu.use_compatible_impl(True)` before pooling, which then gives real indices.",
+    )
+
+
+def _dilation_check(aclnn: str, axes: str, profile: Profile) -> Check:
+    evidence = profile.evidence["dilated_max_pool"]
+    certain = evidence.confidence != "unknown"
+    return Check(
+        partial(_judge_dilation, aclnn, axes, certain),
+        "takes no dilation but 1",
+        only_notes=not certain,
+        repeatable=True,
+        source=evidence.source,
+        confidence=evidence.confidence,
+        advice="Use dilation=1, or take the maximum over `unfold`'s windows.",
+    )
 
 
 def checks(op: Operator, profile: Profile, settings: Settings) -> dict[str, Check]:
     name = base_name(op)
     if name == "max_unpool2d":
-        return {
-            "pooling_mask": Check(
-                _refuse_mask,
-                "refuses the int8 mask that max_pool2d gives on some chips",
-                when_outside={"indices": dtypes_except(torch.int8)},
-                source="hicann/ops-nn: index/scatter_elements/op_api/aclnn_max_unpool2d.cpp",
-                confidence="source",
-                advice="Call `torch.npu.use_compatible_impl(True)` before pooling, which then gives real indices.",
-            )
-        }
-    if name not in ("max_pool2d_with_indices", "max_pool3d_with_indices") or profile.dilated_max_pool:
-        return {}
-    if name == "max_pool3d_with_indices":
-        aclnn, axes = "aclnnMaxPool3dWithArgmax", "DHW"
-    else:
-        aclnn, axes = "aclnnMaxPool2dWithMask" if _uses_mask(profile, settings) else "aclnnMaxPool2dWithIndices", "HW"
-    evidence = profile.evidence["dilated_max_pool"]
-    return {
-        "dilation": Check(
-            partial(_judge_dilation, aclnn, axes, evidence.confidence != "unknown"),
-            "takes no dilation but 1",
-            only_notes=evidence.confidence == "unknown",
-            source=evidence.source,
-            confidence=evidence.confidence,
-            advice="Use dilation=1, or take the maximum over `unfold`'s windows.",
-        )
-    }
+        return {"pooling_mask": _mask_check()}
+    if name == "max_pool2d_with_indices" and not profile.dilated_max_pool:
+        aclnn = "aclnnMaxPool2dWithMask" if _uses_mask(profile, settings) else "aclnnMaxPool2dWithIndices"
+        return {"dilation": _dilation_check(aclnn, "HW", profile)}
+    if name == "max_pool3d_with_indices" and not profile.dilated_max_pool:
+        return {"dilation": _dilation_check("aclnnMaxPool3dWithArgmax", "DHW", profile)}
+    return {}
