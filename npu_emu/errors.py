@@ -74,7 +74,10 @@ def c_integer(name: str, default: int = 0) -> int:
 
 
 def error_suffix(submodule: str, code: ErrorCode) -> str:
-    """The line that ends torch_npu's errors, such as `[ERROR] ... ERR01007 OPS feature not supported`."""
+    """The line that ends torch_npu's errors, such as `[ERROR] ... ERR01007 OPS feature not supported`.
+
+    `submodule` is one of PTA, OPS, DIST, GRAPH, PROF and UNKNOWN.
+    """
     if c_integer("TORCH_NPU_COMPACT_ERROR_OUTPUT"):
         return ""
     origin = f"PID:{os.getpid()}, Device:{current_device()}, RankID:{c_integer('RANK', -1)}"

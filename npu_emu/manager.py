@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import os
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from importlib import metadata
 from typing import Any
 
@@ -20,12 +22,8 @@ from npu_emu.soc.loader import Catalog
 
 _GROUP = "npu_emu"
 _HOOKS = [name for name in vars(hookspecs) if name.startswith("npu_")]
-_ANSWERS = {"npu_guard": GuardRule, "npu_fallback_policy": Rule, "npu_op_constraints": Rule, "npu_tile": Plan}
-_PLAIN_ANSWERS: dict[str, tuple[Any, str]] = {
-    "npu_dvm_supports": (bool | Unfused, "True, False, an Unfused"),
-    "npu_dvm_lower": (Expression | Operand, "the result of a method of k, an Operand"),
-    "npu_dvm_decompose": (Callable, "a function"),
-}
+_MOST_COUNTED = 1024  # devices, or streams in a pool
+_MOST_PRIORITIES = 8
 
 
 @dataclass(frozen=True)
@@ -37,16 +35,23 @@ class PluginInfo:
 
 @cache
 def _installed() -> dict[str, metadata.EntryPoint]:
-    """Entry points by name, built-in ones first. pluggy's own loader would drop a repeated name in silence."""
+    """Entry points by name, lowest rank first. pluggy's own loader would drop a repeated name in silence."""
     found: dict[str, metadata.EntryPoint] = {}
-    for point in sorted(
-        metadata.entry_points(group=_GROUP), key=lambda point: not _origin(point).startswith("npu-emu ")
-    ):
+    for point in sorted(metadata.entry_points(group=_GROUP), key=_rank):
         if (other := found.setdefault(point.name, point)) is not point:
             raise PluginError(
                 f"Two plugins are named {point.name!r}: one from {_origin(other)}, one from {_origin(point)}."
             )
     return found
+
+
+def _rank(point: metadata.EntryPoint) -> tuple[bool, str]:
+    """Third parties go by name, since the order of packages on a disk differs between machines."""
+    return (False, "") if _is_built_in(point) else (True, point.name)
+
+
+def _is_built_in(point: metadata.EntryPoint) -> bool:
+    return _origin(point).startswith("npu-emu ")
 
 
 @cache
@@ -64,52 +69,79 @@ def failure(plugin: str | None, place: str, error: Exception) -> PluginError:
     return PluginError(f"Plugin {plugin!r} failed in {place}: {type(error).__name__}: {error}")
 
 
-def _check_guard(guard: GuardRule) -> None:
-    """These go straight to C++, whose complaint would not name the plugin."""
-    for name, least in (("device_count", 0), ("streams_per_pool", 1)):
-        if (value := getattr(guard, name)) is not None and not (type(value) is int and least <= value <= 1024):
-            raise ValueError(f"{name} must be a whole number from {least} to 1024, not {value!r}")
-    if not (isinstance(guard.priorities, Sequence | None) and len(guard.priorities or ()) <= 8):
-        raise ValueError(f"priorities must be a sequence of up to 8 numbers, not {guard.priorities!r}")
-    if not all(watcher is None or callable(watcher) for watcher in guard.watchers.values()):
-        raise ValueError("each of watchers must be a function or None")
-
-
-def _paths(answer: Any) -> list[Any]:
+def _paths(answer: Any, plugin: str) -> list[Any]:
     paths = list(answer) if isinstance(answer, Iterable) and not isinstance(answer, str | Mapping) else None
     if paths is None or not all(isinstance(each, str | os.PathLike) for each in paths):
         raise TypeError(f"it must return a list of paths or None, not {answer!r}")
     return paths
 
 
-def _signed(answer: Any, plugin: str, hook: str) -> Any:
-    if answer is not None and hook == "npu_soc_profiles":
-        return _paths(answer)
-    if isinstance(answer, Mapping) and hook == "npu_register_ops":
+def _require(answer: Any, kinds: Any, wanted: str) -> Any:
+    if not isinstance(answer, kinds):
+        raise TypeError(f"it must return {wanted} or None, not {answer!r}")
+    return answer
+
+
+def _no_kernels(answer: Any, plugin: str) -> Any:
+    if isinstance(answer, Mapping):
         raise TypeError(f"it must add to `kernels` and return None, not {answer!r}")
-    if answer is not None and hook in _PLAIN_ANSWERS:
-        kinds, wanted = _PLAIN_ANSWERS[hook]
-        if not isinstance(answer, kinds):
-            raise TypeError(f"it must return {wanted} or None, not {answer!r}")
-        return Unfused(f"plugin {plugin!r} declines it") if answer is False else answer
-    expected = _ANSWERS.get(hook)
-    if answer is None or expected is None:
-        return answer
-    if not isinstance(answer, expected):
-        raise TypeError(f"it must return a {expected.__name__} or None, not {answer!r}")
-    if isinstance(answer, GuardRule):
-        _check_guard(answer)
-    if isinstance(answer, GuardRule | Plan):
-        return replace(answer, plugin=plugin)
-    assert isinstance(answer, Rule)
-    if hook == "npu_fallback_policy" and answer.where not in ("device", "cpu", "nowhere", "pieces"):
-        raise ValueError(f"where must be 'device', 'cpu', 'nowhere' or 'pieces', not {answer.where!r}")
-    if not (
-        isinstance(answer.checks, Mapping) and all(isinstance(each, Check | None) for each in answer.checks.values())
-    ):
-        raise TypeError(f"checks must map names to a Check or None, not be {answer.checks!r}")
-    checks = {name: check and replace(check, plugin=plugin) for name, check in answer.checks.items()}
-    return replace(answer, plugin=plugin, checks=checks)
+    return answer
+
+
+def _guard(answer: Any, plugin: str) -> GuardRule:
+    """The numbers go straight to C++, whose complaint would not name the plugin."""
+    guard: GuardRule = _require(answer, GuardRule, "a GuardRule")
+    for name, least in (("device_count", 0), ("streams_per_pool", 1)):
+        value = getattr(guard, name)
+        if value is not None and not (type(value) is int and least <= value <= _MOST_COUNTED):
+            raise ValueError(f"{name} must be a whole number from {least} to {_MOST_COUNTED}, not {value!r}")
+    if (priorities := guard.priorities) is not None:
+        is_list = isinstance(priorities, Sequence) and all(type(each) is int for each in priorities)
+        if not (is_list and 1 <= len(priorities) <= _MOST_PRIORITIES):
+            raise ValueError(f"priorities must be a sequence of up to {_MOST_PRIORITIES} numbers, not {priorities!r}")
+    if not all(watcher is None or callable(watcher) for watcher in guard.watchers.values()):
+        raise ValueError("each of watchers must be a function or None")
+    return replace(guard, plugin=plugin)
+
+
+def _rule(answer: Any, plugin: str) -> Rule:
+    rule: Rule = _require(answer, Rule, "a Rule")
+    if not (isinstance(rule.checks, Mapping) and all(isinstance(each, Check | None) for each in rule.checks.values())):
+        raise TypeError(f"checks must map names to a Check or None, not be {rule.checks!r}")
+    checks = {name: check and replace(check, plugin=plugin) for name, check in rule.checks.items()}
+    return replace(rule, plugin=plugin, checks=checks)
+
+
+def _placement(answer: Any, plugin: str) -> Rule:
+    rule = _rule(answer, plugin)
+    if rule.where not in ("device", "cpu", "nowhere", "pieces"):
+        raise ValueError(f"where must be 'device', 'cpu', 'nowhere' or 'pieces', not {rule.where!r}")
+    return rule
+
+
+def _support(answer: Any, plugin: str) -> bool | Unfused:
+    _require(answer, bool | Unfused, "True, False, an Unfused")
+    return Unfused(f"plugin {plugin!r} declines it") if answer is False else answer
+
+
+_SIGNERS: dict[str, Callable[[Any, str], Any]] = {
+    "npu_soc_profiles": _paths,
+    "npu_register_ops": _no_kernels,
+    "npu_guard": _guard,
+    "npu_fallback_policy": _placement,
+    "npu_op_constraints": _rule,
+    "npu_dvm_supports": _support,
+    "npu_dvm_lower": lambda answer, _: _require(
+        answer, Expression | Operand, "the result of a method of k, an Operand"
+    ),
+    "npu_dvm_decompose": lambda answer, _: _require(answer, Callable, "a function"),
+    "npu_tile": lambda answer, plugin: replace(_require(answer, Plan, "a Plan"), plugin=plugin),
+}
+
+
+def _signed(answer: Any, plugin: str, hook: str) -> Any:
+    """An answer that is valid for its hook, with the plugin's name in it where there is room for one."""
+    return answer if answer is None or hook not in _SIGNERS else _SIGNERS[hook](answer, plugin)
 
 
 def _accountable(function: Callable[..., Any], plugin: str, hook: str) -> Callable[..., Any]:
@@ -144,6 +176,8 @@ def _accountable_wrapper(function: Callable[..., Any], plugin: str, hook: str, *
 
 def _hold_to_account(caller: pluggy.HookCaller, impl: pluggy.HookImpl, plugin: str) -> None:
     hook = caller.name
+    if inspect.isclass(impl.plugin) and "self" in inspect.signature(impl.function).parameters:
+        raise PluginError(f"Plugin {plugin!r} is a class. Give an instance of it.")
     if caller.spec is None:
         if not impl.optionalhook:
             raise PluginError(f"Plugin {plugin!r} implements {hook!r}, which is no hook.{did_you_mean(hook, _HOOKS)}")
@@ -180,6 +214,8 @@ class Plugins:
                     raise failure(name, f"the import of {point.value}", error) from error
                 self._add(plugin, name, _origin(point))
         for plugin in extra:
+            if isinstance(plugin, str | os.PathLike):
+                raise PluginError(f"A plugin is a module or an object with hooks, not the name {plugin!r}.")
             name = getattr(plugin, "__name__", type(plugin).__name__)
             self._add(plugin, f"{name}#{len(self.loaded)}" if self._manager.has_plugin(name) else name, "npu_emu.use")
 
@@ -213,6 +249,25 @@ class Plugins:
         return any(hook in plugin.hooks for plugin in self.loaded)
 
 
+def _is_being_imported(point: metadata.EntryPoint) -> bool:
+    spec = getattr(sys.modules.get(point.module), "__spec__", None)
+    return getattr(spec, "_initializing", False)
+
+
+def _further_profiles(extra: tuple[object, ...]) -> Iterator[str | os.PathLike[str]]:
+    plugins = Plugins(extra)
+    for paths in plugins.hook.npu_soc_profiles():
+        yield from paths
+    # No chip so far was the wanted one. A plugin's own `import torch` may have brought us here before its hooks exist.
+    for info in plugins.loaded:
+        point = _installed().get(info.name)
+        if point and not info.hooks and not _is_built_in(point) and _is_being_imported(point):
+            raise PluginError(
+                f"Plugin {info.name!r} imports torch before it has defined its hooks, so its chips are not known yet. "
+                f"Import torch before {point.module}, or have the plugin import torch inside its functions."
+            )
+
+
 def catalog(extra: Iterable[object] = ()) -> Catalog:
     """The named chips. Plugins are loaded only if the shipped ones do not settle a question."""
-    return Catalog(lambda: [path for paths in Plugins(extra).hook.npu_soc_profiles() for path in paths])
+    return Catalog(partial(_further_profiles, tuple(extra)))

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, get_args
 
 from npu_emu import findings
 from npu_emu.findings import Confidence, Finding, Kind, Place
@@ -24,6 +24,7 @@ pieces, such as `aten::matmul`, does it get the npu tensors. Kernels are remembe
 new function for each call.
 """
 
+_KINDS = get_args(Kind)
 _MOST_TENSORS = 6  # that a finding describes
 
 
@@ -89,6 +90,8 @@ class Call:
 
     def note(self, kind: Kind, message: str, advice: str | None = None) -> None:
         """Leave a finding, with the evidence of the check that is running."""
+        if kind not in _KINDS:
+            raise ValueError(f"a finding's kind is one of {', '.join(_KINDS)}, not {kind!r}")
         if not findings.listening():
             return
         evidence = self._evidence
@@ -104,28 +107,37 @@ class Call:
             library=library,
             operands=self._operands(),
         )
-        self._found.extend([finding] if finding else [])
+        if finding:
+            self._found.append(finding)
 
     def _operands(self) -> str:
         """Such as `self: float16[2, 3], other: float32[3] on cpu`."""
         tensors = list(islice(self.tensors(), _MOST_TENSORS + 1))
         several = len({tensor.device for _, tensor in tensors}) > 1
         words = [
-            f"{name}: {str(tensor.dtype)[6:]}{'[nested]' if tensor.is_nested else list(tensor.shape)}"
-            + (f" on {tensor.device}" if several else "")
+            f"{name}: {_describe(tensor)}" + (f" on {tensor.device}" if several else "")
             for name, tensor in tensors[:_MOST_TENSORS]
         ]
         if dtype := self.arguments.get("dtype"):
             words.append(f"dtype={str(dtype).removeprefix('torch.')}")
-        return ", ".join(words + ["..."] * (len(tensors) > _MOST_TENSORS))
+        if len(tensors) > _MOST_TENSORS:
+            words.append("...")
+        return ", ".join(words)
 
-    def refuse(self, error: Exception, advice: str | None = None, *, instead: Kernel | None = None) -> None:
+    def refuse(self, error: Exception, advice: str | None = None, *, instead: Kernel | None = None) -> NoReturn:
         """Fail the call as the chip does, leaving an `error` finding. It ends the check.
 
         Under `npu-emu check` the call is computed all the same: by `instead`, or else as it would have been.
         """
+        if not isinstance(error, Exception):
+            raise TypeError(f"refuse() takes an exception, such as RuntimeError('why'), not {error!r}")
         self.note("error", str(error), advice)
         raise Refusal(error, instead)
+
+
+def _describe(tensor: torch.Tensor) -> str:
+    shape = "[nested]" if tensor.is_nested else list(tensor.shape)
+    return f"{str(tensor.dtype).removeprefix('torch.')}{shape}"
 
 
 class Refusal(Exception):

@@ -12,6 +12,10 @@ def plugin(name="mine", **hooks):
     return type(name, (), {hook: staticmethod(hookimpl(function)) for hook, function in hooks.items()})
 
 
+def checking(judge):
+    return {"npu_op_constraints": lambda: Rule(checks={"c": Check(judge)})}
+
+
 def ones():
     return torch.ones(3, device="npu")
 
@@ -100,12 +104,12 @@ def test_a_plugin_adds_a_chip(tmp_path):
     [
         ({"npu_fallback_policy": lambda: 1 / 0}, "'mine' failed in npu_fallback_policy: ZeroDivisionError"),
         ({"npu_fallback_policy": lambda: "cpu"}, "'mine' failed.*must return a Rule"),
-        (
-            {"npu_op_constraints": lambda: Rule(checks={"c": Check(lambda call: 1 / 0)})},
-            "'mine' failed in its check 'c'",
-        ),
+        (checking(lambda call: 1 / 0), "'mine' failed in its check 'c'"),
         ({"npu_fallback_polcy": lambda: None}, "'mine' implements.*Did you mean 'npu_fallback_policy'"),
         ({"npu_guard": lambda: GuardRule(device_count=2.0)}, "'mine' failed.*device_count must be a whole number"),
+        ({"npu_guard": lambda: GuardRule(priorities=["high"])}, "'mine' failed.*priorities must be"),
+        (checking(lambda call: call.refuse("no")), "'mine' failed in its check.*takes an exception"),
+        (checking(lambda call: call.note("warning", "odd")), "'mine' failed in its check.*kind is one of error, "),
         ({"npu_guard": lambda chip: None}, "'mine' cannot be registered"),
     ],
 )
@@ -113,6 +117,26 @@ def test_a_failing_plugin_is_named_and_leaves_the_device_usable(hooks, message):
     with pytest.raises(npu_emu.PluginError, match=message), npu_emu.use(CHIP, plugins=[plugin(**hooks)]):
         ones()
     assert ones().sum() == 3
+
+
+class WithMethods:
+    @hookimpl
+    def npu_guard(self):
+        return None
+
+
+@pytest.mark.parametrize(("given", "message"), [(WithMethods, "Give an instance"), ("guard", "not the name 'guard'")])
+def test_what_is_no_plugin_is_refused(given, message):
+    with pytest.raises(npu_emu.PluginError, match=message), npu_emu.use(CHIP, plugins=[given]):
+        ones()
+
+
+def test_a_plugin_can_cache_by_profile():
+    profiles = []
+    for chip in ("a2", "Ascend910B1", "Ascend910B4"):
+        with npu_emu.use(chip) as profile:
+            profiles.append(profile)
+    assert len(set(profiles)) == 2
 
 
 def test_plugins_can_be_disabled(monkeypatch, capfd):
@@ -125,16 +149,28 @@ def test_plugins_can_be_disabled(monkeypatch, capfd):
         ones()
 
 
-@pytest.mark.parametrize(("name", "output"), [("acme", "3"), ("guard", "Two plugins are named 'guard'")])
-def test_an_installed_package_is_found_by_its_entry_point(tmp_path, name, output):
-    (tmp_path / "acme_plugin.py").write_text(
-        "from npu_emu.api import *\n@hookimpl\ndef npu_guard(): return GuardRule(device_count=3)"
-    )
-    (info := tmp_path / "acme-1.0.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: acme\nVersion: 1.0")
-    (info / "entry_points.txt").write_text(f"[npu_emu]\n{name} = acme_plugin")
-    done = run_python("import acme_plugin, torch; print(torch.npu.device_count())", cwd=tmp_path, check=False)
+def install(folder, name, source):
+    """Makes a package that a process started in the folder finds."""
+    (folder / f"{name}_plugin.py").write_text(f"from npu_emu.api import *\n{source}")
+    (info := folder / f"{name}-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: {name}\nVersion: 1.0")
+    (info / "entry_points.txt").write_text(f"[npu_emu]\n{name} = {name}_plugin")
+
+
+@pytest.mark.parametrize(
+    ("names", "output"), [(["acme", "zeta", "beta"], "4"), (["guard"], "Two plugins are named 'guard'")]
+)
+def test_installed_packages_are_found_and_ranked_by_name(tmp_path, names, output):
+    for count, name in enumerate(names, 3):
+        install(tmp_path, name, f"@hookimpl\ndef npu_guard(): return GuardRule(device_count={count})")
+    done = run_python("import torch; print(torch.npu.device_count())", cwd=tmp_path, check=False)
     assert output in (done.stdout + done.stderr).splitlines()[-1]
+
+
+def test_a_chip_asked_for_during_its_plugins_import_names_the_cause(tmp_path):
+    install(tmp_path, "acme", "import torch\n@hookimpl\ndef npu_soc_profiles(): return ['acme.yaml']")
+    done = run_python("import acme_plugin", cwd=tmp_path, check=False, NPU_SOC="acme")
+    assert "Import torch before acme_plugin" in done.stderr
 
 
 def test_findings_are_counted_by_line_and_nest():
