@@ -119,6 +119,21 @@ def test_dropout_uses_one_mask_for_both_passes():
     torch.testing.assert_close([each.cpu() for each in got], list(torch.autograd.grad(expected, there, gradient)))
 
 
+@pytest.mark.parametrize("scores_per_block", [1, 3 * 2 * LENGTH**2, 8 * 2 * LENGTH**2])
+def test_blocks_of_any_size_give_the_same_attention(monkeypatch, scores_per_block):
+    """Three heads of four, or two batch entries of three, leave a smaller last block."""
+    monkeypatch.setattr("npu_emu_plugins.quirks._recomputed._SCORES_PER_BLOCK", scores_per_block)
+    tensors = inputs(heads=8, value_width=4, batch=3)
+    assert_like_cpu(tensors, bool_mask(8, LENGTH, LENGTH), tolerance=1e-5)
+    test_dropout_uses_one_mask_for_both_passes()
+
+
+def test_torch_func_differentiates_it():
+    query, key, value = inputs(value_width=4)
+    got = torch.func.grad(lambda query: sdpa(query, key.npu(), value.npu()).sum())(query.npu())
+    torch.testing.assert_close(got.cpu(), torch.func.grad(lambda query: sdpa(query, key, value).sum())(query))
+
+
 def test_dropout_follows_the_devices_seed():
     tensors, outputs = on_npu(inputs()), []
     for seed in (1, 1, 2):

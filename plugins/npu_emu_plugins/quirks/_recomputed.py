@@ -3,56 +3,67 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_SCORES_PER_BLOCK = 1 << 18  # enough to hide the cost of Python, and few enough to stay in the cache
+
+_Block = tuple[slice, slice]
+"""Some batch entries and some key heads."""
 
 
 def _bit_values(like: Tensor) -> Tensor:
     return 2 ** torch.arange(8, dtype=torch.uint8, device=like.device)
 
 
-def _pack(flags: Tensor) -> Tensor:
-    """Eight flags to a byte. Their number is a multiple of eight."""
-    return (flags.view(-1, 8) * _bit_values(flags)).sum(1, dtype=torch.uint8)
+def _draw_bits(count: int, keep: float, device: torch.device) -> Tensor:
+    """At least `count` bits, eight to a byte, each set with the probability `keep`."""
+    flags = torch.rand(math.ceil(count / 8), 8, device=device).lt_(keep)
+    return (flags @ _bit_values(flags).float()).to(torch.uint8)
 
 
-def _unpack(bits: Tensor, shape: torch.Size) -> Tensor:
-    return (bits.unsqueeze(1) & _bit_values(bits) != 0).view(-1)[: shape.numel()].view(shape)
+def _dropout_factors(bits: Tensor, keep: float, shape: torch.Size) -> Tensor:
+    """`1 / keep` for each bit that is set, and 0 for the others."""
+    every_byte = torch.arange(256, device=bits.device).unsqueeze(1)
+    factors_by_byte = (every_byte & _bit_values(bits) != 0).float() / keep
+    return factors_by_byte.index_select(0, bits.int()).view(-1)[: shape.numel()].view(shape)
 
 
-@dataclass(frozen=True)
+def _by_key_head(tensor: Tensor, key_heads: int) -> Tensor:
+    """A view of shape [batch, key heads, heads that share a key head, length, size]."""
+    return tensor.unflatten(1, (key_heads, -1))
+
+
 class _Scores:
-    """Works on one batch entry and one key head at a time, in float32, so that few scores exist at once."""
+    """Works on one block at a time, in float32, so that few scores exist at once."""
 
-    query: Tensor
-    key: Tensor
-    mask: Tensor | None
-    causal: bool
-    scale: float
+    def __init__(self, query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> None:
+        batch, heads, length, _ = query.shape
+        _, key_heads, key_length, _ = key.shape
+        self.query, self.key, self.scale = _by_key_head(query, key_heads), key.unsqueeze(2), scale
+        if causal:
+            mask = query.new_ones(length, key_length, dtype=torch.bool).tril_()
+        self.visible = None if mask is None else _by_key_head(mask.expand(batch, heads, length, key_length), key_heads)
 
-    def blocks(self) -> list[tuple[tuple[int, slice], tuple[int, int]]]:
-        """Each block's place in the query, and in the key and the value."""
-        batch, key_heads = self.key.shape[:2]
-        group = self.query.size(1) // key_heads
+    def blocks(self) -> list[_Block]:
+        batch, key_heads, group, length, _ = self.query.shape
+        heads = max(_SCORES_PER_BLOCK // (group * length * self.key.size(-2)), 1)
+        entries = max(heads // key_heads, 1)
         return [
-            ((entry, slice(head * group, (head + 1) * group)), (entry, head))
-            for entry in range(batch)
-            for head in range(key_heads)
+            (slice(entry, entry + entries), slice(head, head + heads))
+            for entry in range(0, batch, entries)
+            for head in range(0, key_heads, heads)
         ]
 
-    def weights(self, queries: tuple[int, slice], keys: tuple[int, int]) -> Tensor:
-        scores = self.query[queries].float() @ self.key[keys].float().mT * self.scale
-        if self.causal:
-            visible = torch.ones(scores.shape[1:], dtype=torch.bool, device=scores.device).tril_()
-        elif self.mask is not None:
-            visible = self.mask.expand(*self.query.shape[:3], self.key.size(2))[queries]
-        else:
+    def weights(self, block: _Block) -> Tensor:
+        scores = (self.query[block].float() @ self.key[block].float().mT).mul_(self.scale)
+        if self.visible is None:
             return scores.softmax(-1)
         # A finite floor, since a row that sees nothing must give zeros, and some chips have no infinity.
-        return scores.masked_fill_(~visible, torch.finfo(scores.dtype).min).softmax(-1) * visible
+        visible = self.visible[block]
+        return scores.where(visible, torch.finfo(scores.dtype).min).softmax(-1).mul_(visible)
 
 
 class RecomputedAttention(torch.autograd.Function):
@@ -69,31 +80,40 @@ class RecomputedAttention(torch.autograd.Function):
         causal: bool,
         scale: float | None,
     ) -> Tensor:
-        ctx.options, ctx.keep = (causal, 1 / math.sqrt(query.size(3)) if scale is None else scale), 1 - dropout
-        scores = _Scores(query, key, mask, *ctx.options)
+        ctx.causal, ctx.keep = causal, 1 - dropout
+        ctx.scale = 1 / math.sqrt(query.size(3)) if scale is None else scale
+        scores = _Scores(query, key, mask, causal, ctx.scale)
         output = query.new_empty((*query.shape[:3], value.size(3)))
-        kept = []
-        for queries, keys in scores.blocks():
-            weights = scores.weights(queries, keys)
+        outputs, values = _by_key_head(output, key.size(1)), value.unsqueeze(2)
+        bits = []
+        for block in scores.blocks():
+            weights = scores.weights(block)
             if dropout:
-                kept.append(_pack(torch.rand(math.ceil(weights.numel() / 8) * 8, device=query.device) < ctx.keep))
-                weights = weights * _unpack(kept[-1], weights.shape) / ctx.keep
-            output[queries] = weights @ value[keys].float()
-        ctx.save_for_backward(query, key, value, mask, torch.stack(kept) if kept else None)
+                bits.append(_draw_bits(weights.numel(), ctx.keep, query.device))
+                weights *= _dropout_factors(bits[-1], ctx.keep, weights.shape)
+            outputs[block] = weights @ values[block].float()
+        ctx.bytes_by_block = [len(each) for each in bits]
+        ctx.save_for_backward(query, key, value, mask, torch.cat(bits) if bits else None)
         return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, mask, kept = ctx.saved_tensors
-        scores = _Scores(query, key, mask, *ctx.options)
+        """`of_x` is the gradient with respect to `x`."""
+        query, key, value, mask, all_bits = ctx.saved_tensors
+        scores = _Scores(query, key, mask, ctx.causal, ctx.scale)
+        bits = None if all_bits is None else all_bits.split(ctx.bytes_by_block)
         of_query, of_key, of_value = (each.new_empty(each.shape) for each in (query, key, value))
-        for number, (queries, keys) in enumerate(scores.blocks()):
-            weights, of_output = scores.weights(queries, keys), gradient[queries].float()
-            factor = 1 if kept is None else _unpack(kept[number], weights.shape) / ctx.keep
-            of_weights = of_output @ value[keys].float().mT * factor
-            of_scores = weights * (of_weights - (of_weights * weights).sum(-1, keepdim=True)) * scores.scale
-            of_query[queries] = of_scores @ key[keys].float()
-            of_key[keys] = (of_scores.mT @ query[queries].float()).sum(0)
-            of_value[keys] = ((weights * factor).mT @ of_output).sum(0)
+        of_outputs, of_queries = _by_key_head(gradient, key.size(1)), _by_key_head(of_query, key.size(1))
+        for number, block in enumerate(scores.blocks()):
+            kept_weights = weights = scores.weights(block)
+            if bits is not None:
+                kept_weights = _dropout_factors(bits[number], ctx.keep, weights.shape).mul_(weights)
+            of_output = of_outputs[block].float()
+            of_value[block] = (kept_weights.mT @ of_output).sum(2)
+            # The derivative of softmax: w * g - w * sum(w * g), where dropout has scaled g.
+            weighted = (of_output @ value[block].unsqueeze(2).float().mT).mul_(kept_weights)
+            of_scores = weighted.addcmul_(weights, weighted.sum(-1, keepdim=True), value=-1)
+            of_queries[block] = of_scores @ scores.key[block].float() * ctx.scale
+            of_key[block] = (of_scores.mT @ scores.query[block].float()).sum(2) * ctx.scale
         return of_query, of_key, of_value, None, None, None, None

@@ -92,12 +92,6 @@ def _additive(mask: Tensor | None, query: Tensor) -> Tensor | None:
     return torch.zeros_like(mask, dtype=query.dtype).masked_fill_(mask.logical_not(), -math.inf)
 
 
-def _recomputed(*arguments: Any, scale: float | None, enable_gqa: bool) -> Tensor:
-    query, key, value, mask, dropout, causal = arguments
-    mask = mask.unsqueeze(0) if mask is not None and mask.ndim == 3 else mask
-    return RecomputedAttention.apply(query, key, value, mask, dropout, causal, scale)
-
-
 def _math(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *rest: Any, **options: Any) -> Tensor:
     return torch._scaled_dot_product_attention_math(query, key, value, _additive(mask, query), *rest, **options)[0]
 
@@ -105,6 +99,12 @@ def _math(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *rest:
 def _grouped_math(*arguments: Any, scale: float | None, enable_gqa: bool) -> Tensor:
     """The fused kernel groups heads without being asked."""
     return _math(*arguments, scale=scale, enable_gqa=True)
+
+
+def _recomputed(*arguments: Any, scale: float | None, enable_gqa: bool) -> Tensor:
+    if torch._C._are_functorch_transforms_active():  # `torch.func` cannot see through a hand-written backward pass
+        return _grouped_math(*arguments, scale=scale, enable_gqa=enable_gqa)
+    return RecomputedAttention.apply(*arguments, scale)
 
 
 def _choose(
