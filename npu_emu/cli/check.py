@@ -10,41 +10,33 @@ import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from rich.text import Text
 
-from npu_emu import _finder
 from npu_emu.cli.output import console
-from npu_emu.config import Settings
 from npu_emu.errors import ConfigError
-from npu_emu.report import baseline, machine, page, process, project, runner, terminal, wording
+from npu_emu.report import baseline, chips, ignores, machine, page, parsing, process, project, runner, terminal, wording
 from npu_emu.report.model import Report, Run
-from npu_emu.report.project import Options
+from npu_emu.report.project import STDOUT, Options
+from npu_emu.report.text import last_lines, printable
 
-_STDOUT = Path("-")
 _FORMS: dict[str, Callable[[Report], str]] = {"json": machine.as_json, "html": page.as_html, "junit": machine.as_junit}
-_FLAGS: dict[str, Callable[[Any], Any]] = {
-    "soc": project.words,
-    "fail_on": project.kinds,
-    "timeout": project.seconds,
-    **dict.fromkeys(("transfer", "stop_on_error"), bool),
-    **dict.fromkeys(("baseline", *_FORMS), lambda text: Path(text).expanduser()),
-}
+_USUAL_BASELINE = "npu-emu-baseline.json"
+_SECONDS_PER_DRAW = 0.2
 
 
 def _options(flags: Namespace) -> Options:
+    """The flags, over the project's defaults."""
     given = {}
-    for name, parse in _FLAGS.items():
-        try:
-            if (value := getattr(flags, name)) is not None:
-                if value == "" or (name in ("soc", "fail_on") and not project.words(value)):
+    for key in project.KEYS:
+        if (value := getattr(flags, key, None)) is not None:
+            with parsing.within(f"--{key.replace('_', '-')}"):
+                if isinstance(value, list) and not parsing.words(value):
                     raise ConfigError("The value is empty.")
-                given[name] = parse(value)
-        except ConfigError as error:
-            raise ConfigError(f"--{name.replace('_', '-')}: {error}") from None
-    return project.load(given)
+                given[key] = project.parse(key, value, Path())
+    return replace(project.load(Path.cwd()), **given)
 
 
 def _command(words: Sequence[str]) -> list[str]:
@@ -63,24 +55,54 @@ def _command(words: Sequence[str]) -> list[str]:
     return command
 
 
-def _check_outputs(outputs: dict[str, Path], inputs: Sequence[Path | str]) -> None:
-    """Before the run, since it may take an hour."""
+def _try_writing(path: Path) -> None:
+    """Raise what writing the file would, but leave it as it is."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    existed = path.exists()
+    if not path.is_fifo():  # opening one would wait for its reader
+        path.open("a").close()
+    if not existed:
+        os.unlink(os.path.realpath(path))
+
+
+def _outputs(options: Options, command: Sequence[str], *, update_baseline: bool) -> dict[str, Path]:
+    """The files to write, by flag. They are tried before the run, since it may take an hour."""
+    outputs = {flag: path for flag in _FORMS if (path := getattr(options, flag))}
+    inputs = [options.root / "pyproject.toml", *(Path(word) for word in command if os.path.isfile(word))]
+    if update_baseline:
+        outputs["baseline"] = options.baseline or options.root / _USUAL_BASELINE
+    elif options.baseline:
+        inputs.append(options.baseline)
+
     taken = {os.path.realpath(path): f"{path}, an input of the check" for path in inputs}
     for flag, path in outputs.items():
         if (real := os.path.realpath(path)) in taken and real != os.devnull:
             raise ConfigError(f"--{flag} {path} would overwrite {taken[real]}.")
         taken[real] = f"the output of --{flag}"
-        if path == _STDOUT:
-            continue
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            existed = path.exists()
-            if not path.is_fifo():
-                path.open("a").close()
-            if not existed:
-                os.unlink(real)
+            if path != STDOUT:
+                _try_writing(path)
         except OSError as error:
-            raise ConfigError(f"--{flag}: cannot write {path}: {error.strerror}.") from None
+            raise ConfigError(_cannot_write(flag, path, error)) from None
+    return outputs
+
+
+def _cannot_write(flag: str, path: Path, error: OSError) -> str:
+    return printable(f"--{flag}: cannot write {path}: {error.strerror}.")
+
+
+def _known_findings(options: Options, outputs: dict[str, Path]) -> baseline.Baseline:
+    if updated := outputs.get("baseline"):
+        return baseline.read(updated) if updated.exists() else {}
+    return baseline.read(options.baseline) if options.baseline else {}
+
+
+def _wants_annotations(flags: Namespace, outputs: dict[str, Path]) -> bool:
+    if STDOUT not in outputs.values():
+        return os.environ.get("GITHUB_ACTIONS") == "true" if flags.github is None else flags.github
+    if flags.github:
+        raise ConfigError("--github prints to standard output, which `-` has taken. Write that form to a file.")
+    return False
 
 
 @contextmanager
@@ -103,9 +125,9 @@ def _progress(label: str, *, show_output: bool) -> Iterator[Callable[[bytes], No
         def draw(chunk: bytes) -> None:
             nonlocal recent, drawn
             recent = (recent + chunk)[-1000:]
-            if time.monotonic() > drawn + 0.2:
+            if time.monotonic() > drawn + _SECONDS_PER_DRAW:
                 drawn = time.monotonic()
-                last = "".join(wording.last_lines(recent.decode(errors="replace"), 1))
+                last = "".join(last_lines(recent.decode(errors="replace"), 1))
                 text = Text.assemble(f"{label} {drawn - began:.0f} s  ", (last, "dim"))
                 text.truncate(errors.width - 3, overflow="ellipsis")
                 status.update(text)
@@ -114,23 +136,23 @@ def _progress(label: str, *, show_output: bool) -> Iterator[Callable[[bytes], No
 
 
 def _run_all(
-    chips: Sequence[runner.Chip], command: list[str], options: Options, flags: Namespace, interrupted: Sequence[int]
+    chosen: Sequence[chips.Chip], command: list[str], options: Options, flags: Namespace, interrupted: Sequence[int]
 ) -> Report:
     runs: list[Run] = []
     every_doubt = flags.verbose or flags.update_baseline or bool(options.baseline) or "unverified" in options.fail_on
-    for number, chip in enumerate(chips, 1):
+    for number, chip in enumerate(chosen, 1):
         if interrupted:
             break
-        label = wording.printable(f"[{number}/{len(chips)}] {chip.name}")
+        label = printable(f"[{number}/{len(chosen)}] {chip.name}")
         with _progress(label, show_output=flags.show_output) as watch:
-            runs.append(runner.run_on(chip, command, options, interrupted, watch, every_doubt=every_doubt))
-        so_far = wording.summary(Report(runs[-1:]), runs[-1])
-        if not (runs[-1].used_npu or runs[-1].failure):
-            so_far = "the npu was not used"
-        console(stderr=True).print(f"{label}: {so_far} ({runs[-1].seconds:.1f} s)", style="dim", soft_wrap=True)
+            run = runner.run_on(chip, command, options, interrupted, watch, every_doubt=every_doubt)
+        runs.append(run)
+        so_far = wording.summary(Report([run]), run) if run.used_npu or run.failure else "the npu was not used"
+        console(stderr=True).print(f"{label}: {so_far} ({run.seconds:.1f} s)", style="dim", soft_wrap=True)
     report = Report(runs, options.fail_on, command)
-    report.not_run = [chip.name for chip in chips[len(runs) :]]
-    report.notes += runner.explain_unused(runs, transfer=options.transfer)
+    report.not_run = [chip.name for chip in chosen[len(runs) :]]
+    report.notes += runner.explain_unchecked(runs, transfer=options.transfer)
+    ignores.apply(report, options.ignore, chosen, options.root)
     return report
 
 
@@ -148,61 +170,56 @@ def _no_workflow_commands(github: bool) -> Iterator[None]:
 
 
 def _write(flag: str, path: Path, text: str) -> bool:
+    """Whether it worked. One file's failure must not cost the others."""
     try:
-        if path == _STDOUT:
+        if path == STDOUT:
             sys.stdout.buffer.write(text.encode())
             sys.stdout.buffer.flush()
         else:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, "utf-8")
     except OSError as error:
-        print(wording.printable(f"npu-emu: --{flag}: cannot write {path}: {error.strerror}."), file=sys.stderr)
+        print(f"npu-emu: {_cannot_write(flag, path, error)}", file=sys.stderr)
         return False
     return True
 
 
+def _publish(report: Report, known: baseline.Baseline, outputs: dict[str, Path], *, verbose: bool) -> bool:
+    """Write the files and print the report, and return whether every file was written."""
+    # Files first: they must not depend on whoever reads the terminal's pipe.
+    written = []
+    for flag, path in outputs.items():
+        if _write(flag, path, baseline.as_text(known) if flag == "baseline" else _FORMS[flag](report)):
+            written.append(path)
+    screen = console(stderr=STDOUT in outputs.values())
+    text = terminal.render(report, width=screen.width if screen.is_terminal else None, verbose=verbose)
+    console(stderr=True).print()
+    screen.print(text, soft_wrap=True)
+    for path in written:
+        if path != STDOUT:
+            screen.print(printable(f"Wrote {path}"), style="dim", soft_wrap=True)
+    return len(written) == len(outputs)
+
+
 def run(flags: Namespace) -> int:
     options, command = _options(flags), _command(flags.words)
-    chips = runner.chips(options.soc)
-    Settings.from_environment()
-    if real := _finder.real_torch_npu():
-        raise ConfigError(f"A real torch_npu is installed at {real}, so npu-emu would stay off.")
-
-    outputs = {name: path for name in _FORMS if (path := getattr(options, name))}
-    known_file = options.baseline or (options.root / "npu-emu-baseline.json" if flags.update_baseline else None)
-    inputs: list[Path | str] = [word for word in command if os.path.isfile(word)]
-    known = baseline.read(known_file) if known_file and (known_file.exists() or not flags.update_baseline) else {}
-    if known_file and flags.update_baseline:
-        outputs["baseline"] = known_file
-    elif known_file:
-        inputs.append(known_file)
-    _check_outputs(outputs, [*inputs, options.root / "pyproject.toml"])
-    if (stdout_taken := _STDOUT in outputs.values()) and flags.github:
-        raise ConfigError("--github prints to standard output, which `-` has taken. Write that form to a file.")
+    chosen = chips.named(options.soc)
+    chips.check_environment()
+    outputs = _outputs(options, command, update_baseline=flags.update_baseline)
+    known = _known_findings(options, outputs)
+    github = _wants_annotations(flags, outputs)
     runner.build_native_layer()
 
-    github = (os.environ.get("GITHUB_ACTIONS") == "true" and not stdout_taken) if flags.github is None else flags.github
     with process.interruptions() as interrupted, _no_workflow_commands(github):
-        report = _run_all(chips, command, options, flags, interrupted)
-        project.apply_ignores(report, options)
+        report = _run_all(chosen, command, options, flags, interrupted)
         if flags.update_baseline:
             known = baseline.updated(report, known, options.root)
             if not options.baseline:
-                report.notes.append(f"To use the baseline, pass --baseline {known_file} or set it in [tool.npu-emu].")
+                note = f"To use the baseline, pass --baseline {outputs['baseline']} or set it in [tool.npu-emu]."
+                report.notes.append(note)
         baseline.apply(report, known, options.root)
-
-        # Files first: they must not depend on whoever reads the terminal's pipe.
-        written = {
-            name: _write(name, path, _FORMS[name](report) if name in _FORMS else baseline.as_text(known))
-            for name, path in outputs.items()
-        }
-        screen = console(stderr=stdout_taken)
-        text = terminal.render(report, width=screen.width if screen.is_terminal else None, verbose=flags.verbose)
-        console(stderr=True).print()
-        screen.print(text, soft_wrap=True)
-        for name, path in outputs.items():
-            if written[name] and path != _STDOUT:
-                screen.print(wording.printable(f"Wrote {path}"), style="dim", soft_wrap=True)
-    for annotation in machine.as_annotations(report) if github else ():
-        print(annotation)
-    return report.exit_code if all(written.values()) else 2
+        all_written = _publish(report, known, outputs, verbose=flags.verbose)
+    if github:
+        for annotation in machine.as_annotations(report):
+            print(annotation)
+    return report.exit_code if all_written else 2

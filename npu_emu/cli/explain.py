@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import re
 from argparse import Namespace
-from collections import defaultdict
+from collections.abc import Iterator
 
 import torch
 
-from npu_emu import _startup, manager
+from npu_emu import _startup
 from npu_emu.cli.output import console
 from npu_emu.core import dispatcher, operators
 from npu_emu.core import session as sessions
 from npu_emu.errors import ConfigError, did_you_mean
+from npu_emu.report import chips, parsing
 from npu_emu.rules import Check, Operator, Rule
 
 _PREFIXES = ("torch.ops.", "torch.nn.functional.", "torch.Tensor.", "torch_npu.", "torch.", "Tensor.", "F.")
@@ -74,34 +75,39 @@ def _lines(session: sessions.Session, op: Operator) -> list[str]:
     if op.name.startswith("npu::") and rule.kernel is None:
         lines.append("is not emulated: a call raises NotEmulatedError")
     for name, check in rule.checks.items():
-        lines += [f"{name}: {check.summary or 'a check of the arguments'} {_credit(check)}"] if check else []
+        if check:
+            lines.append(f"{name}: {check.summary or 'a check of the arguments'} {_credit(check)}")
     return lines + [f"{answer.summary} {_credit(answer)}" for answer in constraints if answer.summary]
 
 
-def _chips(options: Namespace) -> list[str]:
+def _chips(options: Namespace) -> list[chips.Chip]:
     if options.soc:
-        return [soc.strip() for soc in options.soc.split(",")]
-    catalog = manager.catalog()
-    names, own = catalog.names(), options.environment_soc
-    return [*names, own] if own and catalog.load(own) not in map(catalog.load, names) else names
+        return chips.named(parsing.words(options.soc))
+    return chips.named(["all", options.environment_soc] if options.environment_soc else ["all"])
+
+
+def _explanations(session: sessions.Session, text: str) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """A title and lines for each overload, and for each other layout that the chip's table lists."""
+    for name in _overloads(text):
+        for layout in operators.KEYS:
+            if layout == "dense" or session.profile.table_row(name, layout):
+                title = name if layout == "dense" else f"{name} on {layout} tensors"
+                yield title, tuple(_lines(session, operators.describe(name, layout)))
 
 
 def run(options: Namespace) -> int:
-    chips_by_answer: defaultdict[str, defaultdict[tuple[str, ...], list[str]]] = defaultdict(lambda: defaultdict(list))
-    for soc in _chips(options):
-        with _startup.use(soc):
+    answers: dict[str, dict[tuple[str, ...], list[str]]] = {}
+    for chip in _chips(options):
+        with _startup.use(chip.spelling):
             session = sessions.current()
             _startup.register_kernels(session)
-            for name in _overloads(options.op):
-                for layout in operators.KEYS:
-                    if layout == "dense" or session.profile.table_row(name, layout):
-                        title = name if layout == "dense" else f"{name} on {layout} tensors"
-                        chips_by_answer[title][tuple(_lines(session, operators.describe(name, layout)))].append(soc)
+            for title, lines in _explanations(session, options.op):
+                answers.setdefault(title, {}).setdefault(lines, []).append(chip.name)
     terminal = console()
-    for title in sorted(chips_by_answer):
+    for title in sorted(answers):
         terminal.print(title, style="bold")
-        for lines, chips in chips_by_answer[title].items():
-            terminal.print(f"  {', '.join(chips)}", style="cyan")
+        for lines, names in answers[title].items():
+            terminal.print(f"  {', '.join(names)}", style="cyan")
             for line in lines:
                 terminal.print(f"    {line}", soft_wrap=True)
     return 0

@@ -30,7 +30,7 @@ def _add_check(check: argparse.ArgumentParser) -> None:
 
     verdict = check.add_argument_group("the verdict")
     kinds = "of error, race, gap, memory, fallback, numerics, unverified; all; none (default: error,race,gap)"
-    verdict.add_argument("--fail-on", metavar="KINDS", help=kinds)
+    verdict.add_argument("--fail-on", action="append", metavar="KINDS", help=kinds)
     verdict.add_argument("--baseline", metavar="FILE", help="known findings, which do not fail")
     verdict.add_argument("--update-baseline", action="store_true", help="write this run's findings to the baseline")
 
@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
 
     explain = commands.add_parser("explain", help="show an operator's rule on each chip, with its plugin and source")
     explain.add_argument("op", metavar="OP", help="such as fmax, aten::add.Tensor or npu_rms_norm")
-    explain.add_argument("--soc", metavar="A,B", help="the chips to ask (default: all, and the one in NPU_SOC)")
+    explain.add_argument("--soc", action="append", metavar="A,B", help="the chips (default: all, and that of NPU_SOC)")
 
     tile = commands.add_parser("tile", help="print the tiling plan of each kernel that a line of JSON describes")
     tile.add_argument("file", nargs="?", metavar="FILE", help="one JSON object a line (default: standard input)")

@@ -16,7 +16,9 @@ def shown(profile: Profile, key: str) -> str:
         return str(value).lower()
     if isinstance(value, tuple | dict):
         return ", ".join(map(str, value)) or "-"
-    return value.name if isinstance(value, Path) else "-" if value is None else str(value)
+    if isinstance(value, Path):
+        return value.name
+    return "-" if value is None else str(value)
 
 
 def _list(profiles: list[Profile]) -> None:
@@ -47,7 +49,10 @@ def run(options: Namespace) -> int:
     catalog = manager.catalog()
     profiles = [catalog.load(name) for name in options.socs or catalog.names()]
     if options.variants:
-        _list([each for profile in profiles for each in [*map(catalog.load, profile.variants)] or [profile]])
+        variants = []
+        for profile in profiles:
+            variants += [catalog.load(name) for name in profile.variants] or [profile]
+        _list(variants)
     elif not options.socs:
         _list(profiles)
     elif len(profiles) == 1:

@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from npu_emu.errors import ConfigError
-from npu_emu.report import machine, project, wording
+from npu_emu.report import machine, parsing, wording
 from npu_emu.report.model import Report, Sighting, source_line
+from npu_emu.report.text import encodable
 
 FORMAT = 1
+_REQUIRED = ("file", "code", "kind", "op", "socs")
 
 
 class Key(NamedTuple):
@@ -32,54 +33,72 @@ Baseline = dict[Key, list[int]]
 
 
 def _key(file: str, code: str, kind: str, op: str, soc: str) -> Key:
-    return Key(wording.encodable(file), " ".join(wording.encodable(code).split()), kind, wording.encodable(op), soc)
+    return Key(encodable(file), " ".join(encodable(code).split()), kind, encodable(op), soc.lower())
 
 
-def _item(item: Any) -> Iterable[tuple[Key, int]]:
-    given = project.with_known_keys(item, ("file", "line", "code", "kind", "op", "socs"))
-    if missing := [name for name in ("file", "code", "kind", "op", "socs") if name not in given]:
+def _document(content: bytes) -> Any:
+    if not content.strip():
+        return {"format": FORMAT, "findings": []}
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        hint = " It holds the marks of a merge conflict." if b"\n<<<<<<<" in content else ""
+        raise ConfigError(f"not valid JSON: {error}.{hint}") from None
+
+
+def _check_format(document: dict[str, Any]) -> None:
+    """This comes before any other check, since a later format may have other keys."""
+    given = next((value for key, value in document.items() if key.strip().lower() == "format"), None)
+    if given is None:
+        raise ConfigError("it has no 'format', so it is not a baseline. Write one with --update-baseline.")
+    with parsing.within("'format'"):
+        number = parsing.converted(given, int)
+    if number != FORMAT:
+        hint = " A newer npu-emu wrote it, so upgrade this one." if number > FORMAT else ""
+        raise ConfigError(f"it has format {number}, and this npu-emu reads format {FORMAT}.{hint}")
+
+
+def _items(document: dict[str, Any]) -> list[Any]:
+    _check_format(document)
+    if "socs" in document:
+        raise ConfigError("this is a report from --json. Write a baseline with --update-baseline.")
+    given = parsing.with_known_keys(document, ("format", "findings"))
+    with parsing.within("'findings'"):
+        return parsing.converted(given.get("findings"), list)
+
+
+def _add_item(known: Baseline, item: Any) -> None:
+    given = parsing.with_known_keys(item, (*_REQUIRED, "line"))
+    if missing := [name for name in _REQUIRED if name not in given]:
         raise ConfigError(f"it lacks {', '.join(map(repr, missing))}.")
-    file, code, op = (project.converted(given[name], str) for name in ("file", "code", "op"))
-    line = project.converted(given.get("line") or 0, int)
-    return [
-        (_key(file.strip(), code, kind, op.strip(), soc.lower()), line)
-        for kind in project.kinds(given["kind"])
-        for soc in project.words(given["socs"])
-    ]
+    file, code, op = (parsing.converted(given[name], str) for name in ("file", "code", "op"))
+    line = parsing.converted(given.get("line") or 0, int)
+    for kind in parsing.kinds(given["kind"]):
+        for soc in parsing.words(given["socs"]):
+            known.setdefault(_key(file.strip(), code, kind, op.strip(), soc), []).append(line)
 
 
 def read(path: Path) -> Baseline:
-    if not path.exists():
+    if not os.path.exists(path):
         raise ConfigError(f"There is no baseline at {path}. Add --update-baseline to write it.")
-    content, known, within = project.read_bytes(path), Baseline(), ""
-    try:
-        document = json.loads(content) if content.strip() else {"format": FORMAT, "findings": []}
-        if isinstance(document, dict) and "socs" in document:
-            raise ConfigError("this is a report from --json. Write a baseline with --update-baseline.")
-        given = project.with_known_keys(document, ("format", "findings"))
-        if str(given.get("format")) != str(FORMAT):
-            raise ConfigError(f"its 'format' is {given.get('format')!r}, and this npu-emu reads format {FORMAT}.")
-        within = "'findings': "
-        for number, item in enumerate(project.converted(given.get("findings"), list), 1):
-            within = f"finding {number}: "
-            for key, line in _item(item):
-                known.setdefault(key, []).append(line)
-    except ConfigError as error:
-        raise ConfigError(f"{path}: {within}{error}") from None
-    except (ValueError, RecursionError) as error:
-        hint = " It holds the marks of a merge conflict." * (b"\n<<<<<<<" in content)
-        raise ConfigError(f"{path}: not valid JSON: {error}.{hint}") from None
+    known = Baseline()
+    with parsing.within(path):
+        document = parsing.converted(_document(parsing.read_bytes(path)), dict[str, Any])
+        for number, item in enumerate(_items(document), 1):
+            with parsing.within(f"finding {number}"):
+                _add_item(known, item)
     return known
 
 
 def _seen(report: Report, root: Path) -> dict[Key, dict[int, list[Sighting]]]:
+    """The sightings that no rule ignores, by key and line."""
     seen: dict[Key, dict[int, list[Sighting]]] = {}
     for each in report.sightings:
         if each.status != "ignored":
             found = each.finding
             file = wording.short_path(found.file, root)
             file = os.path.relpath(file, root) if os.path.isabs(file) else file
-            key = _key(file, source_line(found.file, found.line), found.kind, found.op, each.soc.lower())
+            key = _key(file, source_line(found.file, found.line), found.kind, found.op, each.soc)
             seen.setdefault(key, {}).setdefault(found.line, []).append(each)
     return seen
 
@@ -90,14 +109,17 @@ def _finished(report: Report) -> set[str]:
 
 
 def apply(report: Report, known: Baseline, root: Path) -> None:
+    """Mark the report's known findings, and note how many of the baseline's are gone."""
     seen = _seen(report, root)
     for key, by_line in seen.items():
-        lines = known.get(key, [])
-        for line in sorted(by_line, key=lambda line: (line not in lines, line))[: len(lines)]:
+        known_lines = known.get(key, [])
+        # If a line has more copies than before, those that have not moved are the known ones.
+        unmoved_first = sorted(by_line, key=lambda line: (line not in known_lines, line))
+        for line in unmoved_first[: len(known_lines)]:
             for sighting in by_line[line]:
                 sighting.status = "baseline"
     finished = _finished(report)
-    if gone := {key[:-1] for key in known if key.soc in finished and key not in seen}:
+    if gone := {key._replace(soc="") for key in known if key.soc in finished and key not in seen}:
         number = wording.counted(len(gone), "finding")
         report.notes.append(f"{number} of the baseline no longer showed. --update-baseline drops such entries.")
 
@@ -117,7 +139,7 @@ def as_text(known: Baseline) -> str:
         for line in lines:
             socs.setdefault((key.file, line, key.code, key.kind, key.op), []).append(key.soc)
     items = [
-        dict(zip(("file", "line", "code", "kind", "op"), site, strict=True), socs=sorted(names))
-        for site, names in sorted(socs.items())
+        {"file": file, "line": line, "code": code, "kind": kind, "op": op, "socs": sorted(names)}
+        for (file, line, code, kind, op), names in sorted(socs.items())
     ]
     return machine.json_text({"format": FORMAT, "findings": items})

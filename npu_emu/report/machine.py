@@ -5,17 +5,19 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import asdict
+from importlib import metadata
 from typing import Any
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from npu_emu.report import wording
-from npu_emu.report.model import Entry, Report, Run, source_line
-from npu_emu.report.wording import printable
+from npu_emu.report.model import Entry, Report, Run, Sighting
+from npu_emu.report.text import encodable, ending, printable, printable_lines
 
 FORMAT = 1
 _LAST_LINES = 50
+_LAST_LINES_IN_ANNOTATION = 10
+_JUNIT_TOTALS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def _encodable(value: Any) -> Any:
@@ -23,49 +25,68 @@ def _encodable(value: Any) -> Any:
         return {_encodable(key): _encodable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_encodable(item) for item in value]
-    return wording.encodable(value) if isinstance(value, str) else value
+    return encodable(value) if isinstance(value, str) else value
 
 
 def json_text(document: dict[str, Any]) -> str:
     return json.dumps(_encodable(document), indent=2, ensure_ascii=False) + "\n"
 
 
-def as_json(report: Report) -> str:
-    def findings(run: Run, entries: list[Entry]) -> list[dict[str, Any]]:
-        return [
-            {
-                **asdict(each.finding),
-                "code": source_line(entry.file, entry.line),
-                "ranks": each.ranks,
-                "socs": entry.socs,
-                "status": each.status,
-            }
-            for entry in entries
-            for each in entry.sightings
-            if each.soc == run.soc
-        ]
-
-    new, suppressed = report.entries(), report.entries("baseline") + report.entries("ignored")
-    socs = {
-        run.soc: {
-            "exit_code": run.exit_code,
-            "peak_memory_bytes": run.peak,
-            "findings": findings(run, new),
-            "suppressed": findings(run, suppressed),
-            "verdict": report.verdict(run),
-            "stopped": run.stopped,
-            "device_name": run.device_name,
-            "capacity_bytes": run.capacity,
-            "peak_reserved_bytes": run.peak_reserved,
-            "memory_timeline": run.timeline,
-            "processes": run.processes,
-            "host_seconds": round(run.seconds, 2),
-            "last_lines": wording.ending(run, _LAST_LINES),
-        }
-        for run in report.runs
+def _json_finding(entry: Entry, sighting: Sighting) -> dict[str, Any]:
+    """Each key is spelt out, since the format must not follow a change to `Finding`."""
+    finding = sighting.finding
+    return {
+        "kind": finding.kind,
+        "op": finding.op,
+        "message": finding.message,
+        "file": finding.file,
+        "line": finding.line,
+        "code": entry.code,
+        "count": finding.count,
+        "confidence": finding.confidence,
+        "source": finding.source,
+        "advice": finding.advice,
+        "library_file": finding.library_file,
+        "library_line": finding.library_line,
+        "operands": finding.operands,
+        "ranks": sighting.ranks,
+        "socs": entry.socs,
+        "status": sighting.status,
     }
-    about = {"command": report.command, "exit_code": report.exit_code, "fail_on": list(report.fail_on)}
-    return json_text({"format": FORMAT, "socs": socs, **about, "not_run": report.not_run, "notes": report.notes})
+
+
+def _json_run(report: Report, run: Run, new: list[Entry], suppressed: list[Entry]) -> dict[str, Any]:
+    return {
+        "exit_code": run.exit_code,
+        "peak_memory_bytes": run.peak,
+        "findings": [_json_finding(entry, each) for entry in new for each in entry.on(run.soc)],
+        "suppressed": [_json_finding(entry, each) for entry in suppressed for each in entry.on(run.soc)],
+        "verdict": report.verdict(run),
+        "stopped": run.stopped,
+        "device_name": run.device_name,
+        "capacity_bytes": run.capacity,
+        "peak_reserved_bytes": run.peak_reserved,
+        "memory_timeline": run.timeline,
+        "processes": run.processes,
+        "host_seconds": round(run.seconds, 2),
+        "last_lines": ending(run.output, _LAST_LINES),
+    }
+
+
+def as_json(report: Report) -> str:
+    new, suppressed = report.entries(), report.suppressed()
+    document = {
+        "format": FORMAT,
+        "npu_emu_version": metadata.version("npu-emu"),
+        "command": report.command,
+        "folder": os.getcwd(),
+        "exit_code": report.exit_code,
+        "fail_on": list(report.fail_on),
+        "not_run": report.not_run,
+        "notes": report.notes,
+        "socs": {run.soc: _json_run(report, run, new, suppressed) for run in report.runs},
+    }
+    return json_text(document)
 
 
 def _suite(report: Report, run: Run, entries: list[Entry]) -> Element:
@@ -77,19 +98,19 @@ def _suite(report: Report, run: Run, entries: list[Entry]) -> Element:
     command = SubElement(suite, "testcase", classname=soc, name="command", time=f"{run.seconds:.2f}")
     if run.failure:
         error = SubElement(command, "error", message=printable(wording.failure(run)))
-        error.text = "\n".join(wording.ending(run, _LAST_LINES))
+        error.text = "\n".join(ending(run.output, _LAST_LINES))
     elif not run.used_npu:
         SubElement(command, "skipped", message="The command never used the npu.")
     for entry in entries:
-        if not (own := [each for each in entry.sightings if each.soc == run.soc]):
+        if not (own := entry.on(run.soc)):
             continue
         name = f"{entry.kind}: {printable(entry.op)} at {wording.place(entry.file, entry.line)}"
         file = printable(wording.short_path(entry.file))
         case = SubElement(suite, "testcase", classname=soc, name=name, file=file, line=str(entry.line))
-        if own[0].status != "new":
-            SubElement(case, "skipped", message=own[0].status)
+        if entry.status != "new":
+            SubElement(case, "skipped", message=entry.status)
         elif report.fails(entry):
-            message = " ".join(wording.lines(own[0].finding.message))
+            message = " ".join(printable_lines(own[0].finding.message))
             SubElement(case, "failure", type=entry.kind, message=message).text = wording.plain(report, entry)
         else:
             SubElement(case, "system-out").text = wording.plain(report, entry)
@@ -98,11 +119,11 @@ def _suite(report: Report, run: Run, entries: list[Entry]) -> Element:
 
 def as_junit(report: Report) -> str:
     """A suite for each chip, with a case for the command and one for each finding."""
-    entries = report.entries() + report.entries("baseline") + report.entries("ignored")
+    entries = report.entries() + report.suppressed()
     root = Element("testsuites", name="npu-emu check")
     root.extend([_suite(report, run, entries) for run in report.runs])
     for element in (root, *root):
-        for name, tag in {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}.items():
+        for name, tag in _JUNIT_TOTALS.items():
             element.set(name, str(len(element.findall(f".//{tag}"))))
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
@@ -120,13 +141,13 @@ def as_annotations(report: Report) -> Iterator[str]:
     """GitHub's workflow commands. It shows only ten of a level, so what is merely unverified is left out."""
     root = os.environ.get("GITHUB_WORKSPACE") or "."
     for entry in report.entries():
-        if entry.kind != "unverified" or report.fails(entry):
+        if not report.is_mere_doubt(entry):
             where = {"file": wording.short_path(entry.file, root), "line": str(entry.line)} if entry.file else {}
             level = "error" if report.fails(entry) else "warning"
             yield _command(level, wording.plain(report, entry), **where, title=f"npu-emu {entry.kind}: {entry.op}")
     for run in report.runs:
         if run.failure:
-            text = "\n".join([printable(wording.failure(run)), *wording.ending(run, 10)])
+            text = "\n".join([printable(wording.failure(run)), *ending(run.output, _LAST_LINES_IN_ANNOTATION)])
             yield _command("error", text, title="npu-emu check")
     for note in report.notes:
         yield _command("warning", printable(note), title="npu-emu check")

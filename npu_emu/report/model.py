@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import os
 import signal
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -16,6 +17,15 @@ KINDS: tuple[Kind, ...] = ("error", "race", "gap", "memory", "fallback", "numeri
 FAILING: tuple[Kind, ...] = ("error", "race", "gap")
 
 Status = Literal["new", "baseline", "ignored"]
+Stop = Literal["timed out", "interrupted"]
+Verdict = Literal["pass", "fail", "unused"]
+Timeline = list[tuple[float, int]]
+"""Seconds on the host, and the bytes allocated on the fullest device."""
+Site = tuple[Kind, str, str, int]
+
+
+def _site(finding: Finding) -> Site:
+    return finding.kind, finding.op, finding.file, finding.line
 
 
 @dataclass
@@ -27,14 +37,15 @@ class Run:
     capacity: int = 0
     exit_code: int = 0
     """Negative for a signal."""
-    stopped: Literal["timed out", "interrupted"] | None = None
+    stopped: Stop | None = None
     seconds: float = 0
     processes: int = 1
     """Those in which the emulator was on."""
     other_chips: set[str] = field(default_factory=set)
+    """Chips that the program chose for itself."""
     peak: int = 0
     peak_reserved: int = 0
-    timeline: list[tuple[float, int]] = field(default_factory=list)
+    timeline: Timeline = field(default_factory=list)
     output: str = ""
     """The end of what the command printed."""
     tally: Tally = field(default_factory=Tally)
@@ -53,8 +64,10 @@ class Run:
     @property
     def failure(self) -> str | None:
         """How the command ended, unless it ended well."""
+        if self.stopped == "interrupted":
+            return f"was interrupted after {self.seconds:.0f} s"
         if self.stopped:
-            return f"{'was ' * (self.stopped == 'interrupted')}{self.stopped} after {self.seconds:.0f} s"
+            return f"timed out after {self.seconds:.0f} s"
         if self.exit_code < 0:
             return f"was killed by signal {-self.exit_code} ({signal.strsignal(-self.exit_code)})"
         return f"exited with status {self.exit_code}" if self.exit_code else None
@@ -72,7 +85,7 @@ class Sighting:
 
 @dataclass
 class Entry:
-    """One kind of finding about one operator on one line, over all chips."""
+    """One kind of finding about one operator on one line, over all chips on which it has the same status."""
 
     kind: Kind
     op: str
@@ -118,12 +131,19 @@ class Entry:
         found = (each.finding for each in self.sightings)
         return list(dict.fromkeys(f"{each.source} (confidence: {each.confidence})" for each in found if each.source))
 
+    @property
+    def status(self) -> Status:
+        return self.sightings[0].status
+
+    def on(self, soc: str) -> list[Sighting]:
+        return [each for each in self.sightings if each.soc == soc]
+
     def count(self, soc: str) -> int:
-        return sum(each.finding.count for each in self.sightings if each.soc == soc)
+        return sum(each.finding.count for each in self.on(soc))
 
 
 def source_line(file: str, line: int) -> str:
-    if not os.path.isfile(file):  # nor a pipe, which would block
+    if not os.path.isfile(file):  # reading a pipe would block
         return ""
     try:
         return linecache.getline(file, line).strip()
@@ -141,40 +161,45 @@ class Report:
         ]
         self.not_run: list[str] = []
         self.notes: list[str] = []
-        self._doubts = {
-            (each.soc, found.op, found.file, found.line)
-            for each in self.sightings
-            if (found := each.finding).kind == "unverified"
-        }
+        self._sites = {(each.soc, _site(each.finding)) for each in self.sightings}
         linecache.checkcache()
 
     def entries(self, status: Status = "new") -> list[Entry]:
         """What fails the check comes first; then by kind, and in the order of the source."""
-        merged: dict[tuple[Kind, str, str, int], Entry] = {}
+        merged: dict[Site, Entry] = {}
         for each in self.sightings:
             if each.status == status:
-                site = each.finding.kind, each.finding.op, each.finding.file, each.finding.line
+                site = _site(each.finding)
                 merged.setdefault(site, Entry(*site)).sightings.append(each)
         return sorted(
             merged.values(),
             key=lambda entry: (not self.fails(entry), KINDS.index(entry.kind), entry.file, entry.line, entry.op),
         )
 
+    def suppressed(self) -> list[Entry]:
+        return self.entries("baseline") + self.entries("ignored")
+
     def fails(self, entry: Entry) -> bool:
-        return entry.kind in self.fail_on and entry.sightings[0].status == "new"
+        return entry.kind in self.fail_on and entry.status == "new"
+
+    def is_mere_doubt(self, entry: Entry) -> bool:
+        """Such entries can run to dozens for one call of a model, so each form shows them briefly or not at all."""
+        return entry.kind == "unverified" and not self.fails(entry)
 
     def doubted_on(self, entry: Entry) -> list[str]:
-        """The chips that lack this entry only because the evidence for them is weak."""
-        others = (run.soc for run in self.runs if run.soc not in entry.socs and entry.kind == "error")
-        return [soc for soc in others if (soc, entry.op, entry.file, entry.line) in self._doubts]
+        """The chips that lack this error only because the evidence for them is weak."""
+        if entry.kind != "error":
+            return []
+        doubt = "unverified", entry.op, entry.file, entry.line
+        return [run.soc for run in self.runs if run.soc not in entry.socs and (run.soc, doubt) in self._sites]
 
     def counts(self, run: Run) -> dict[Kind, int]:
         """How many new entries of each kind concern a chip."""
-        found = (each.finding for each in self.sightings if each.soc == run.soc and each.status == "new")
-        kinds = [kind for kind, *_ in {(each.kind, each.op, each.file, each.line) for each in found}]
-        return {kind: kinds.count(kind) for kind in KINDS if kind in kinds}
+        sites = {_site(each.finding) for each in self.sightings if each.soc == run.soc and each.status == "new"}
+        counts = Counter(kind for kind, *_ in sites)
+        return {kind: counts[kind] for kind in KINDS if kind in counts}
 
-    def verdict(self, run: Run) -> Literal["pass", "fail", "unused"]:
+    def verdict(self, run: Run) -> Verdict:
         if run.failure or any(kind in self.fail_on for kind in self.counts(run)):
             return "fail"
         return "pass" if run.used_npu else "unused"

@@ -7,11 +7,13 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from npu_emu.report import wording
-from npu_emu.report.model import Report
+from npu_emu.report import text, wording
+from npu_emu.report.model import Report, Timeline
 
 _WIDTH, _HEIGHT = 880, 200
-_UNITS = (3, "GiB"), (2, "MiB"), (1, "KiB"), (0, "B")
+_UNITS = (1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB"), (1, "B")
+_COLOURS = 8
+"""The classes c0 to c7 of the page."""
 
 
 def _ticks(largest: float) -> list[float]:
@@ -21,7 +23,7 @@ def _ticks(largest: float) -> list[float]:
     return [step * number for number in range(math.ceil(largest / step) + 1)]
 
 
-def _from_first_use(timeline: list[tuple[float, int]]) -> list[tuple[float, int]]:
+def _from_first_use(timeline: Timeline) -> Timeline:
     """Start-up takes a different time in each run, which would shift the chips' curves apart."""
     first = next((seconds for seconds, size in timeline if size), timeline[0][0])
     return [(0, 0), *((seconds - first, size) for seconds, size in timeline if seconds >= first)]
@@ -30,7 +32,7 @@ def _from_first_use(timeline: list[tuple[float, int]]) -> list[tuple[float, int]
 def _chart(report: Report) -> dict[str, Any] | None:
     if not (peak := max((run.peak for run in report.runs if run.timeline), default=0)):
         return None
-    unit, name = next((1 << 10 * power, name) for power, name in _UNITS if peak >= 1 << 10 * power)
+    unit, name = next((unit, name) for unit, name in _UNITS if peak >= unit)
     sizes = _ticks(1.05 * peak / unit)
     timelines = {number: _from_first_use(run.timeline) for number, run in enumerate(report.runs) if run.timeline}
     times = _ticks(max(0.1, *(timeline[-1][0] for timeline in timelines.values())))
@@ -49,7 +51,7 @@ def _chart(report: Report) -> dict[str, Any] | None:
         "lines": [
             {
                 "run": run,
-                "colour": number,
+                "colour": number % _COLOURS,
                 "points": " ".join(f"{x(at)},{y(size)}" for at, size in timelines[number]),
                 "limit": y(run.capacity) if run.capacity <= unit * sizes[-1] else None,
             }
@@ -60,24 +62,25 @@ def _chart(report: Report) -> dict[str, Any] | None:
 
 
 def as_html(report: Report) -> str:
-    import jinja2
+    import jinja2  # most checks write no page
 
     environment = jinja2.Environment(
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: wording.printable(value) if type(value) is str else value,
+        # What the template's own macros return is a subclass of str, and already safe.
+        finalize=lambda value: text.printable(value) if type(value) is str else value,
     )
     template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
     entries = report.entries()
-    doubts = [entry for entry in entries if entry.kind == "unverified" and not report.fails(entry)]
     return template.render(
         report=report,
         wording=wording,
+        last_lines=text.last_lines,
         command=shlex.join(report.command),
-        entries=entries[: len(entries) - len(doubts)],
-        doubts=doubts,
-        suppressed=report.entries("baseline") + report.entries("ignored"),
+        entries=[entry for entry in entries if not report.is_mere_doubt(entry)],
+        doubts=[entry for entry in entries if report.is_mere_doubt(entry)],
+        suppressed=report.suppressed(),
         chart=_chart(report),
     )

@@ -13,22 +13,26 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Literal
 
 import psutil
 
 from npu_emu.errors import ConfigError
+from npu_emu.report.model import Stop
 
 _KEPT_BYTES = 1 << 16
 _GRACE = 3.0
+"""Seconds from `SIGTERM` to `SIGKILL`."""
+_PAUSE = 0.05
+_MOST_LAST_READS = 64
+"""No pipe holds more, and a process that we may not kill could write for ever."""
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 @dataclass
 class Outcome:
-    exit_code: int = 0
-    stopped: Literal["timed out", "interrupted"] | None = None
-    output: bytes = b""
+    exit_code: int
+    stopped: Stop | None
+    output: bytes
     """The end of stdout and stderr together."""
 
 
@@ -36,12 +40,12 @@ class Outcome:
 def interruptions() -> Iterator[list[int]]:
     """Within the block, Ctrl-C and a request to terminate are only added to the list."""
     received: list[int] = []
-    wanted = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) * (threading.current_thread() is threading.main_thread())
-    before = {
-        number: signal.signal(number, lambda number, frame: received.append(number))
-        for number in wanted
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN  # as under nohup
-    }
+    wanted = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+        wanted.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():  # only that one may handle signals
+        wanted = []
+    before = {number: signal.signal(number, lambda number, frame: received.append(number)) for number in wanted}
     try:
         yield received
     finally:
@@ -90,6 +94,43 @@ class _Family:
             pause()
 
 
+class _Output:
+    """Reads a command's pipe, passes each chunk to `watch`, and keeps the end."""
+
+    def __init__(self, pipe: int, watch: Callable[[bytes], None]) -> None:
+        self._pipe, self._watch = pipe, watch
+        self.end = b""
+
+    def read(self, patience: float = _PAUSE) -> bool:
+        """Whether there was anything to read."""
+        ready, _, _ = select.select([self._pipe], [], [], patience)
+        chunk = os.read(self._pipe, _KEPT_BYTES) if ready else b""
+        if ready and not chunk:  # closed, perhaps long before the command ends
+            time.sleep(min(patience, 0.01))
+        self.end = (self.end + chunk)[-_KEPT_BYTES:]
+        self._watch(chunk)
+        return bool(chunk)
+
+    def drain(self) -> None:
+        for _ in range(_MOST_LAST_READS):
+            if not self.read(0):
+                return
+
+
+def _wait(
+    child: subprocess.Popen[bytes], family: _Family, output: _Output, timeout: float | None, interrupted: Sequence[int]
+) -> Stop | None:
+    began = reaped = time.monotonic()
+    while child.poll() is None and not interrupted:
+        if timeout and time.monotonic() > began + timeout:
+            return "timed out"
+        if time.monotonic() > reaped + 1:
+            family.living(child)
+            reaped = time.monotonic()
+        output.read()
+    return "interrupted" if interrupted else None
+
+
 def run(
     command: Sequence[str],
     variables: Mapping[str, str],
@@ -98,7 +139,6 @@ def run(
     watch: Callable[[bytes], None],
 ) -> Outcome:
     """`watch` is called several times a second, with any new output."""
-    outcome = Outcome()
     with _Family() as family:
         try:
             child = subprocess.Popen(
@@ -107,36 +147,13 @@ def run(
         except OSError as error:
             raise ConfigError(f"Cannot run {command[0]!r}: {error.strerror}.") from None
         assert child.stdout is not None
-        pipe = child.stdout.fileno()
-
-        def read(patience: float = 0.05) -> bool:
-            ready = select.select([pipe], [], [], patience)[0]
-            chunk = os.read(pipe, _KEPT_BYTES) if ready else b""
-            if ready and not chunk:  # closed, perhaps long before the end
-                time.sleep(min(patience, 0.01))
-            outcome.output = (outcome.output + chunk)[-_KEPT_BYTES:]
-            watch(chunk)
-            return bool(chunk)
-
-        began = reaped = time.monotonic()
-        try:
-            while child.poll() is None and not interrupted:
-                if timeout and time.monotonic() > began + timeout:
-                    outcome.stopped = "timed out"
-                    break
-                if time.monotonic() > reaped + 1:
-                    family.living(child)
-                    reaped = time.monotonic()
-                read()
-        except BaseException:
-            family.end(child, lambda: time.sleep(0.05))
-            raise
-        if interrupted:
-            outcome.stopped = "interrupted"
-        family.end(child, read)
-        for _ in range(64):  # a pipe holds no more, and a process that we may not kill could write for ever
-            if not read(0):
-                break
-        child.stdout.close()
-    outcome.exit_code = child.returncode if child.returncode is not None else -signal.SIGKILL
-    return outcome
+        with child.stdout:
+            output = _Output(child.stdout.fileno(), watch)
+            try:
+                stopped = _wait(child, family, output, timeout, interrupted)
+            except BaseException:  # `watch` may be what failed, so it is not called again
+                family.end(child, lambda: time.sleep(_PAUSE))
+                raise
+            family.end(child, output.read)
+            output.drain()
+    return Outcome(-signal.SIGKILL if child.returncode is None else child.returncode, stopped, output.end)

@@ -11,17 +11,15 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from npu_emu import config, manager
+from npu_emu import config
 from npu_emu.errors import BuildError
 from npu_emu.report import journal, process
+from npu_emu.report.chips import Chip
 from npu_emu.report.model import Run
 from npu_emu.report.project import Options
-from npu_emu.soc.loader import Catalog
-from npu_emu.soc.profile import Profile
 
 NO_NUMPY = "Failed to initialize NumPy"
 """torch's warning in a new environment. The emulator needs no NumPy."""
@@ -46,34 +44,8 @@ _MISSED_BY_TRANSFER = (
 )
 
 
-@dataclass(frozen=True)
-class Chip:
-    name: str
-    """In the report: the profile's, or the variant's if it is not the usual one."""
-    spelling: str
-    """For `NPU_SOC`."""
-    profile: Profile
-
-
-def chips(names: Sequence[str]) -> list[Chip]:
-    """Without names, the shipped chips. `all` adds those of plugins."""
-    catalog = manager.catalog()
-    spelt = [each for name in names for each in (catalog.names() if name.lower() == "all" else [name])]
-    found: dict[str, Chip] = {}
-    for spelling in spelt or sorted(Catalog().names(), key=lambda name: catalog.load(name).soc_version):
-        profile = catalog.load(spelling)
-        if Path(os.path.abspath(os.path.expanduser(spelling))) == profile.file:
-            spelling = str(profile.file)  # the command may change folder
-        usual = catalog.load(profile.file)
-        name = profile.name if profile.device_name == usual.device_name else profile.device_name
-        if name in found and found[name].profile.file != profile.file:
-            name = spelling
-        found.setdefault(name, Chip(name, spelling, profile))
-    return list(found.values())
-
-
 def build_native_layer() -> None:
-    """Before any time limit runs. A note in the cache saves importing torch only to learn that it is built."""
+    """Build before any time limit runs. A note in the cache saves importing torch only to learn that it is built."""
     sources = sorted((Path(config.__file__).parent / "native" / "src").iterdir())
     about = metadata.version("torch"), sys.prefix, os.environ.get("NPU_EMU_CXXFLAGS")
     digest = hashlib.sha256(repr(about).encode() + b"".join(map(Path.read_bytes, sources))).hexdigest()
@@ -88,24 +60,6 @@ def build_native_layer() -> None:
         note.write_bytes(done.stdout.strip())
 
 
-def _fullest(timelines: Sequence[Sequence[tuple[float, int]]]) -> list[tuple[float, int]]:
-    """At each moment, the most that any living process holds on one device."""
-    events = sorted(
-        (seconds, owner, size, position == len(timeline) - 1)
-        for owner, timeline in enumerate(timelines)
-        for position, (seconds, size) in enumerate(timeline)
-    )
-    held: dict[int, int] = {}
-    points = []
-    for seconds, owner, size, last in events:
-        held[owner] = size
-        points.append((seconds, max(held.values())))
-        if last:
-            del held[owner]
-    step = len(points) // journal.MOST_POINTS + 1
-    return [max(points[start : start + step], key=lambda point: point[1]) for start in range(0, len(points), step)]
-
-
 def run_on(
     chip: Chip,
     command: Sequence[str],
@@ -115,62 +69,62 @@ def run_on(
     *,
     every_doubt: bool,
 ) -> Run:
+    profile = chip.profile
     with tempfile.TemporaryDirectory(prefix="npu-emu-check-", ignore_cleanup_errors=True) as name:
-        folder, began = Path(name).absolute(), time.monotonic()
-        journal.Request(chip.profile.name, not options.stop_on_error, began, every_doubt).write(folder)
+        folder = Path(name).absolute()
+        request = journal.Request(
+            profile.name, profile.device_name, keep_going=not options.stop_on_error, every_doubt=every_doubt
+        )
+        request.write(folder)
         variables = {"PYTHONUNBUFFERED": "1", **os.environ, "NPU_SOC": chip.spelling, config.CHECK_FOLDER: str(folder)}
         if options.transfer:
             variables["TORCH_TRANSFER_TO_NPU"] = "1"
         outcome = process.run(command, variables, options.timeout, interrupted, watch)
-        journals = list(journal.read(folder))
-    run = Run(
-        chip.name,
-        chip.profile.device_name,
-        chip.profile.capacity,
-        outcome.exit_code,
-        outcome.stopped,
-        time.monotonic() - began,
-        processes=len(journals),
-        other_chips={other for each in journals for other in each.other_chips},
-        peak=max((each.peak for each in journals), default=0),
-        peak_reserved=max((each.peak_reserved for each in journals), default=0),
-        timeline=_fullest([each.timeline for each in journals]),
-        output=outcome.output.decode(errors="backslashreplace"),
-    )
-    for each in journals:
-        for finding, rank in each.findings.values():
-            run.add(finding, rank)
+        run = Run(
+            chip.name,
+            profile.device_name,
+            profile.capacity,
+            exit_code=outcome.exit_code,
+            stopped=outcome.stopped,
+            seconds=time.monotonic() - request.began,
+            output=outcome.output.decode(errors="backslashreplace"),
+        )
+        journal.gather(folder, run)
     return run
 
 
-def explain_unused(runs: Sequence[Run], *, transfer: bool) -> list[str]:
-    """Why runs say nothing about their chip."""
-    notes: dict[str, list[str]] = {}
+def _why_unchecked(run: Run, *, transfer: bool) -> str | None:
+    if run.other_chips:
+        return (
+            f"the command chose {', '.join(sorted(run.other_chips))} for itself, and what ran there is left out. "
+            "Remove its own NPU_SOC, npu_emu.activate() or npu_emu.use()."
+        )
+    if run.exit_code and not run.stopped and _NO_CUDA.search(run.output):
+        return _MISSED_BY_TRANSFER if transfer else f"the command asked for CUDA, so {_ADD_TRANSFER}"
+    if run.used_npu or run.stopped:
+        return None
+    if run.failure:
+        return "the command failed before it put a tensor on the npu. See whether it also fails without `check`."
+    if not run.processes:
+        return (
+            "no process of the command imported torch with the emulator on. Its Python needs npu-emu installed, "
+            f"and a launcher such as tox must pass on NPU_SOC and {config.CHECK_FOLDER}."
+        )
+    if transfer:
+        return "the command never put a tensor on the npu. It must ask for the device 'npu' or 'cuda'."
+    return (
+        f"the command never put a tensor on the npu. If it was written for CUDA, {_ADD_TRANSFER} "
+        "If for the CPU, give it the device 'npu'."
+    )
+
+
+def explain_unchecked(runs: Sequence[Run], *, transfer: bool) -> list[str]:
+    """A note for each reason why some or all of the command did not run on a chip."""
+    socs_by_reason: dict[str, list[str]] = {}
     for run in runs:
-        if run.other_chips:
-            note = (
-                f"the command chose {', '.join(sorted(run.other_chips))} for itself, and what ran there is left out. "
-                "Remove its own NPU_SOC, npu_emu.activate() or npu_emu.use()."
-            )
-        elif run.exit_code and not run.stopped and _NO_CUDA.search(run.output):
-            note = _MISSED_BY_TRANSFER if transfer else f"the command asked for CUDA, so {_ADD_TRANSFER}"
-        elif run.used_npu or run.stopped:
-            continue
-        elif run.failure:
-            note = "the command failed before it put a tensor on the npu. See whether it also fails without `check`."
-        elif not run.processes:
-            note = (
-                "no process of the command imported torch with the emulator on. Its Python needs npu-emu installed, "
-                f"and a launcher such as tox must pass on NPU_SOC and {config.CHECK_FOLDER}."
-            )
-        elif transfer:
-            note = "the command never put a tensor on the npu. It must ask for the device 'npu' or 'cuda'."
-        else:
-            note = (
-                f"the command never put a tensor on the npu. If it was written for CUDA, {_ADD_TRANSFER} "
-                "If for the CPU, give it the device 'npu'."
-            )
-        notes.setdefault(note, []).append(run.soc)
+        if reason := _why_unchecked(run, transfer=transfer):
+            socs_by_reason.setdefault(reason, []).append(run.soc)
     return [
-        f"On {'every chip' if len(socs) == len(runs) > 1 else ', '.join(socs)}, {note}" for note, socs in notes.items()
+        f"On {'every chip' if len(socs) == len(runs) > 1 else ', '.join(socs)}, {reason}"
+        for reason, socs in socs_by_reason.items()
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -10,7 +11,7 @@ from rich.text import Text
 
 from npu_emu.report import wording
 from npu_emu.report.model import Entry, Report
-from npu_emu.report.wording import printable
+from npu_emu.report.text import ending, printable
 
 _COLOURS = {
     **dict.fromkeys(("error", "race", "fail"), "red"),
@@ -23,10 +24,14 @@ _STYLES = {"advice": "green", "evidence": "dim"}
 _INDENT = 12
 _LAST_LINES = 20
 _MOST_DOUBTS = 10
+_MOST_OPERATORS = 4
+_NARROWEST = 40
+# What differs between two runs that failed alike: torch_npu's stamped lines, and the duration that pytest prints.
+_STAMPS = re.compile(r"^\[(?:ERROR\] |W).*\n?| in [0-9.]+s\b.*", re.MULTILINE)
 
 
 def _verdicts(report: Report) -> Iterator[Text]:
-    rows = [("chip", "verdict", "peak memory" * any(run.capacity for run in report.runs), "findings")]
+    rows = [("chip", "verdict", "peak memory", "findings")]
     styles = [""]
     for run in report.runs:
         verdict = report.verdict(run)
@@ -38,8 +43,10 @@ def _verdicts(report: Report) -> Iterator[Text]:
         yield Text.assemble(chip, (shown, style), memory, row[3], style="" if style else "dim")
 
 
-def _wrapped(text: str, width: int | None) -> list[str]:
-    return textwrap.wrap(text, max(width, 40), break_long_words=False, break_on_hyphens=False) if width else [text]
+def _wrapped(text: str, width: int | None, indent: int = 0) -> list[str]:
+    if width is None:
+        return [text]
+    return textwrap.wrap(text, max(width - indent, _NARROWEST), break_long_words=False, break_on_hyphens=False)
 
 
 def _heading(entry: Entry, *rest: str | tuple[str, str]) -> Text:
@@ -49,10 +56,13 @@ def _heading(entry: Entry, *rest: str | tuple[str, str]) -> Text:
 
 def _entry(report: Report, entry: Entry, width: int | None) -> Iterator[Text]:
     yield _heading(entry, "  ", printable(entry.op))
-    for label, texts in ({"code": [printable(entry.code)] * bool(entry.code)} | wording.details(report, entry)).items():
-        parts = (part for text in texts for part in _wrapped(text, width and width - _INDENT))
-        for number, part in enumerate(parts):
-            yield Text.assemble((f"  {label * (not number)}".ljust(_INDENT), "dim"), (part, _STYLES.get(label, "")))
+    body = {"code": [printable(entry.code)]} if entry.code else {}
+    for label, texts in (body | wording.details(report, entry)).items():
+        margin = f"  {label}"
+        for text in texts:
+            for part in _wrapped(text, width, _INDENT):
+                yield Text.assemble((margin.ljust(_INDENT), "dim"), (part, _STYLES.get(label, "")))
+                margin = ""
 
 
 def _short(op: str) -> str:
@@ -61,48 +71,54 @@ def _short(op: str) -> str:
 
 
 def _doubts(report: Report, entries: Sequence[Entry], width: int | None) -> Iterator[Text]:
-    """Unverified findings can run to dozens for one call of a model, so they get one row for each line."""
+    """One row for each line of the source."""
     by_line = [list(group) for _, group in groupby(entries, lambda entry: (entry.file, entry.line))]
     for group in by_line[:_MOST_DOUBTS]:
         socs = [run.soc for run in report.runs if any(run.soc in entry.socs for entry in group)]
         ops = list(dict.fromkeys(_short(entry.op) for entry in group))
-        named = ", ".join(ops[:4]) + (f" and {len(ops) - 4} more" if len(ops) > 4 else "")
+        named = ", ".join(ops[:_MOST_OPERATORS])
+        if len(ops) > _MOST_OPERATORS:
+            named += f" and {len(ops) - _MOST_OPERATORS} more"
         yield _heading(group[0], printable(f"  {named}"), (printable(f"  ({wording.chips(report, socs)})"), "dim"))
-    more = f"And {wording.counted(len(by_line) - _MOST_DOUBTS, 'more line')}. " * (len(by_line) > _MOST_DOUBTS)
-    text = f"{more}These ran, but the published evidence does not settle whether the chip takes them. -v shows each."
-    for part in _wrapped(text, width and width - _INDENT):
+    text = "These ran, but the published evidence does not settle whether the chip takes them. -v shows each."
+    if len(by_line) > _MOST_DOUBTS:
+        text = f"And {wording.counted(len(by_line) - _MOST_DOUBTS, 'more line')}. {text}"
+    for part in _wrapped(text, width, _INDENT):
         yield Text(" " * _INDENT + part, "dim")
 
 
 def _failures(report: Report) -> Iterator[Text]:
-    shown: dict[str, str] = {}
+    """The last lines of each failed command, unless an earlier chip's ended alike."""
+    first_to_end_so: dict[tuple[str, ...], str] = {}
     for run in report.runs:
-        if not run.failure:
+        if not (run.failure and (tail := ending(run.output, _LAST_LINES))):
             continue
-        tail = wording.ending(run, _LAST_LINES)
+        gist = tuple(_STAMPS.sub("", "\n".join(tail)).splitlines()[-3:])
+        first = first_to_end_so.setdefault(gist, run.soc)
         yield Text()
-        # torch_npu's suffix holds a time and a process id.
-        gist = "\n".join([line for line in tail if not line.startswith(("[ERROR] ", "[W"))][-3:])
-        if tail and (first := shown.setdefault(gist, run.soc)) != run.soc:
+        if first != run.soc:
             yield Text(printable(f"{wording.failure(run)} Its output ends as on {first}."), "bold red")
-            continue
-        yield Text(printable(wording.failure(run)) + (" Its last lines:" if tail else ""), "bold red")
-        for line in tail:
-            yield Text.assemble(("  | ", "dim"), line)
+        else:
+            yield Text(printable(f"{wording.failure(run)} Its last lines:"), "bold red")
+            yield from (Text.assemble(("  | ", "dim"), line) for line in tail)
+
+
+def _conclusion(report: Report) -> Text:
+    verdict = "pass" if any(run.used_npu for run in report.runs) else "unused"
+    return Text(printable(wording.conclusion(report)), f"bold {_COLOURS['fail' if report.exit_code else verdict]}")
 
 
 def render(report: Report, *, width: int | None = None, verbose: bool = False) -> Text:
     """Print it with `soft_wrap`, or take `.plain`. Without a `width`, no line is broken."""
     rows = list(_verdicts(report))
-    brief = []
+    doubts = []
     for entry in report.entries():
-        if entry.kind == "unverified" and not (verbose or report.fails(entry)):
-            brief.append(entry)
+        if report.is_mere_doubt(entry) and not verbose:
+            doubts.append(entry)
         else:
             rows += [Text(), *_entry(report, entry, width)]
-    if brief:
-        rows += [Text(), *_doubts(report, brief, width)]
+    if doubts:
+        rows += [Text(), *_doubts(report, doubts, width)]
     rows += [*_failures(report), Text()]
     rows += [Text(part, "yellow") for note in wording.notes(report) for part in _wrapped(f"Note: {note}", width)]
-    colour = "fail" if report.exit_code else "pass" if any(run.used_npu for run in report.runs) else "unused"
-    return Text("\n").join([*rows, Text(printable(wording.conclusion(report)), f"bold {_COLOURS[colour]}")])
+    return Text("\n").join([*rows, _conclusion(report)])

@@ -11,17 +11,17 @@ import pytest
 if TYPE_CHECKING:
     from npu_emu.soc.profile import Profile
 
-MARKERS = {
+_MARKERS = {
     "only_soc": "only_soc(*chips, reason=, **keys): run the test only on these chips",
     "skip_soc": "skip_soc(*chips, reason=, **keys): skip the test on these chips",
     "xfail_soc": "xfail_soc(*chips, reason=, raises=, strict=, run=, **keys): expect the test to fail on these chips",
 }
-MATRIX = "npu_emu.matrix"
+_MATRIX = "npu_emu.matrix"
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     chips = "run each test once on each of these chips: all, or names, variants and YAML paths with commas between"
-    kinds = "with --npu-soc, fail the run on findings of these kinds, such as race,fallback (default: none)"
+    kinds = "fail the run on findings of these kinds, such as race,fallback (default: none)"
     group = parser.getgroup("npu-emu", "Ascend NPU emulation")
     group.addoption("--npu-soc", metavar="CHIPS", help=chips)
     group.addoption("--npu-fail-on", metavar="KINDS", help=kinds)
@@ -41,30 +41,47 @@ def _variable() -> str:
     return os.environ.get("NPU_SOC", "").strip()
 
 
-def _start(config: pytest.Config, option: str | None) -> None:
-    if not config.pluginmanager.has_plugin(MATRIX):
-        from npu_emu.testing import _pytest_matrix
-
-        _pytest_matrix.start(config, option)
-
-
-def _is_asked(config: pytest.Config, option: str | None) -> bool:
+def _is_matrix_asked(config: pytest.Config, option: str | None) -> bool:
     return option is not None or bool(config.getini("npu_soc") and not _variable())
+
+
+def _start_matrix(config: pytest.Config, option: str | None) -> None:
+    from npu_emu.testing import _pytest_matrix, _pytest_summary
+
+    if not (config.pluginmanager.has_plugin(_MATRIX) or _pytest_summary.under_check()):
+        config.pluginmanager.register(_pytest_matrix.start(config, option), _MATRIX)
+
+
+def _start_summary(config: pytest.Config) -> None:
+    from npu_emu.testing import _pytest_summary
+
+    if not _pytest_summary.under_check():
+        config.pluginmanager.register(_pytest_summary.OneChipSummary(config, _variable()))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """A conftest may import torch or torch_npu, so a chip must be on before it."""
-    if _is_asked(early_config, option := early_config.known_args_namespace.npu_soc):
-        _start(early_config, option)
+    if _is_matrix_asked(early_config, option := early_config.known_args_namespace.npu_soc):
+        _start_matrix(early_config, option)
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    for line in MARKERS.values():
+    for line in _MARKERS.values():
         config.addinivalue_line("markers", line)
+    if config.pluginmanager.has_plugin(_MATRIX):
+        return
+    option, fail_on = config.getoption("npu_soc"), config.getoption("npu_fail_on")
     # An xdist worker inherits NPU_SOC from its controller, and learns only now that the user did not set it.
-    if _is_asked(config, option := config.getoption("npu_soc")) or "npu_emu" in getattr(config, "workerinput", ()):
-        _start(config, option)
+    if _is_matrix_asked(config, option) or "npu_emu_matrix" in getattr(config, "workerinput", ()):
+        _start_matrix(config, option)
+    elif _variable() and (fail_on is not None or config.getini("npu_fail_on")):
+        _start_summary(config)
+    elif fail_on is not None:
+        raise pytest.UsageError(
+            "--npu-fail-on: there is no chip to check. Pass --npu-soc, or set NPU_SOC. "
+            "For a default that applies only when there is a chip, use the key npu_fail_on."
+        )
 
 
 def _current_chip() -> Profile | None:
@@ -79,9 +96,9 @@ def _current_chip() -> Profile | None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if config.pluginmanager.has_plugin(MATRIX):
+    if config.pluginmanager.has_plugin(_MATRIX):
         return
-    marked = any(mark.name in MARKERS for item in items for mark in item.iter_markers())
+    marked = any(mark.name in _MARKERS for item in items for mark in item.iter_markers())
     if marked and (profile := _current_chip()):
         from npu_emu.testing import _pytest_marks
 

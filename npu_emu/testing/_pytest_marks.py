@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -9,55 +10,47 @@ from typing import Any
 
 import pytest
 
-from npu_emu import findings, manager
+from npu_emu import findings
 from npu_emu.errors import ConfigError, PluginError, did_you_mean
+from npu_emu.report import chips, parsing
+from npu_emu.report.chips import ChipTest
 from npu_emu.soc import loader
 from npu_emu.soc.profile import Facts, Profile
-from npu_emu.testing._pytest import MARKERS
 
 _XFAIL_OPTIONS = ("raises", "strict", "run")
 
-_Test = Callable[[Profile], bool]
+
+def _chip_name(argument: object, root: Path) -> str:
+    if not isinstance(argument, str | int | os.PathLike):
+        raise ConfigError(f"Give each chip as an argument of its own, not {argument!r}.")
+    name = str(argument).strip()
+    if name in Facts.__struct_fields__:
+        raise ConfigError(f"{name!r} is a profile key, so it needs a value, as in {name}=True.")
+    return chips.from_folder(root, name)
 
 
-def _chip_test(name: object, root: Path) -> _Test:
-    """A chip's name or alias stands for all its variants."""
-    if not isinstance(name, str | int | Path):
-        raise ConfigError(f"Give each chip as an argument of its own, not {name!r}.")
-    spelling = str(name).strip()
-    if spelling in Facts.__struct_fields__:
-        raise ConfigError(f"{spelling!r} is a profile key, so it needs a value, as in {spelling}=True.")
-    is_path = spelling.lower().endswith((".yaml", ".yml"))
-    wanted = manager.catalog().load(root / Path(spelling).expanduser() if is_path else spelling)
-    any_variant = is_path or loader._short(spelling) in map(loader._short, (wanted.name, *wanted.aliases))
-    return lambda profile: profile.file == wanted.file and (any_variant or profile.device_name == wanted.device_name)
-
-
-def _key_test(marker: str, key: str, wanted: Any) -> _Test:
+def _key_test(key: str, wanted: Any) -> ChipTest:
     if key not in Facts.__struct_fields__:
         hint = did_you_mean(key, [*Facts.__struct_fields__, "reason"])
         raise ConfigError(f"{key!r} is no profile key.{hint} `npu-emu socs CHIP` lists the keys.")
     if callable(wanted):
         return lambda profile: bool(wanted(getattr(profile, key)))
-    try:
-        choices = wanted if isinstance(wanted, list | set | frozenset) else [wanted]
-        values = [loader._convert(Path(marker), key, each, loader._FACT_TYPES[key]) for each in choices]
-    except ConfigError as error:
-        raise ConfigError(str(error).removeprefix(f"{marker}: ")) from None
+    choices = wanted if isinstance(wanted, list | set | frozenset) else [wanted]
+    values = [loader.parse_fact(key, each) for each in choices]
     return lambda profile: getattr(profile, key) in values
 
 
 class _Condition:
     """A marker holds for a chip that is any of those named and has all of the values given."""
 
-    def __init__(self, mark: pytest.Mark, chip_test: Callable[[object], _Test]) -> None:
+    def __init__(self, mark: pytest.Mark, root: Path, covered_by: Callable[[str], ChipTest]) -> None:
         keys = dict(mark.kwargs)
         reason = keys.pop("reason", None)
         self.options = {name: keys.pop(name) for name in _XFAIL_OPTIONS if name in keys and mark.name == "xfail_soc"}
         if not mark.args and not keys:
             raise ConfigError(f"Name a chip or a profile key, as in {mark.name}('310b') or {mark.name}(dvm=True).")
-        self._chips = [chip_test(name) for name in mark.args]
-        self._keys = [_key_test(mark.name, key, value) for key, value in keys.items()]
+        self._chips = [covered_by(_chip_name(argument, root)) for argument in mark.args]
+        self._keys = [_key_test(key, value) for key, value in keys.items()]
         values = (f"{key}={'...' if callable(value) else repr(value)}" for key, value in keys.items())
         self.reason = reason or f"{mark.name}({', '.join([*map(repr, mark.args), *values])})"
 
@@ -66,47 +59,54 @@ class _Condition:
         return named and all(test(profile) for test in self._keys)
 
 
-def _mark(item: pytest.Item, conditions: dict[str, list[_Condition]], own: Profile, chips: Sequence[Profile]) -> bool:
-    """Give the item pytest's own markers. Returns whether to keep it."""
-    only = conditions["only_soc"]
-    if unmet := next((each for each in only if not each.holds(own)), None):
-        if any(all(each.holds(chip) for each in only) for chip in chips):
-            return False
-        item.add_marker(pytest.mark.skip(reason=unmet.reason))  # a test that runs nowhere must stay in sight
-    for each in conditions["skip_soc"]:
-        if each.holds(own):
-            item.add_marker(pytest.mark.skip(reason=each.reason))
-    for each in conditions["xfail_soc"]:
-        if each.holds(own):
-            # Where the run keeps going, the chip's refusal is recorded and the test passes.
-            options: dict[str, Any] = each.options | ({"strict": False} if findings.keep_going else {})
-            item.add_marker(pytest.mark.xfail(reason=each.reason, **options))
-    return True
+class _Marker:
+    """Turns our markers into pytest's own."""
+
+    def __init__(self, root: Path, profiles: Sequence[Profile]) -> None:
+        self._root, self._profiles = root, profiles
+        self._covered_by = cache(chips.covered_by)
+
+    def _conditions(self, item: pytest.Item, name: str) -> list[_Condition]:
+        with parsing.within(f"marker {name}"):
+            return [_Condition(mark, self._root, self._covered_by) for mark in item.iter_markers(name)]
+
+    def mark(self, item: pytest.Item, own: Profile) -> bool:
+        """Mark an item that runs on the chip `own`, and return whether to keep it."""
+        only, skips, xfails = (self._conditions(item, name) for name in ("only_soc", "skip_soc", "xfail_soc"))
+        if unmet := next((each for each in only if not each.holds(own)), None):
+            if any(all(each.holds(profile) for each in only) for profile in self._profiles):
+                return False
+            item.add_marker(pytest.mark.skip(reason=unmet.reason))  # a test that runs nowhere must stay in sight
+        for each in skips:
+            if each.holds(own):
+                item.add_marker(pytest.mark.skip(reason=each.reason))
+        for each in xfails:
+            if each.holds(own):
+                # Where the run keeps going, the chip's refusal is recorded and the test passes.
+                options: dict[str, Any] = each.options | ({"strict": False} if findings.keep_going else {})
+                item.add_marker(pytest.mark.xfail(reason=each.reason, **options))
+        return True
 
 
 def apply(
-    config: pytest.Config, items: list[pytest.Item], chip_of: Callable[[pytest.Item], Profile], chips: Sequence[Profile]
+    config: pytest.Config,
+    items: list[pytest.Item],
+    profile_of: Callable[[pytest.Item], Profile],
+    profiles: Sequence[Profile],
 ) -> None:
-    """Act on our markers. `chips` are all those of the run."""
-    remembered = cache(lambda name: _chip_test(name, config.rootpath))
-
-    def chip_test(name: object) -> _Test:
-        return remembered(name) if isinstance(name, str) else _chip_test(name, config.rootpath)
-
+    """Act on our markers. `profiles` are those of all the chips of the run."""
+    marker = _Marker(config.rootpath, profiles)
     kept, dropped = list[pytest.Item](), list[pytest.Item]()
     for item in items:
-        conditions: dict[str, list[_Condition]] = {name: [] for name in MARKERS}
-        for mark in (mark for mark in item.iter_markers() if mark.name in MARKERS):
-            try:
-                conditions[mark.name].append(_Condition(mark, chip_test))
-            except (ConfigError, PluginError) as error:
-                complaint = f"{item.nodeid.partition('[')[0]}: marker {mark.name}: {error}"
-                if not hasattr(config, "workeroutput"):
-                    raise pytest.UsageError(complaint) from None
-                config.workeroutput["npu_emu_misuse"] = complaint  # xdist takes an exception here for a crash
-                items.clear()
-                return
-        (kept if _mark(item, conditions, chip_of(item), chips) else dropped).append(item)
+        try:
+            (kept if marker.mark(item, profile_of(item)) else dropped).append(item)
+        except (ConfigError, PluginError) as error:
+            complaint = f"{item.nodeid.partition('[')[0]}: {error}"
+            if not hasattr(config, "workeroutput"):
+                raise pytest.UsageError(complaint) from None
+            config.workeroutput["npu_emu_misuse"] = complaint  # xdist takes an exception here for a crash
+            items.clear()
+            return
     if dropped:
         config.hook.pytest_deselected(items=dropped)
         items[:] = kept

@@ -5,10 +5,11 @@ The chip is switched in hooks and not by a fixture, so that it is on before fixt
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from types import TracebackType
 from typing import Any
 
 import pytest
@@ -16,29 +17,24 @@ from _pytest.unittest import TestCaseFunction
 
 import npu_emu
 from npu_emu import _finder
-from npu_emu.config import Settings
-from npu_emu.errors import ConfigError, PluginError
-from npu_emu.report import project, runner
-from npu_emu.report.runner import Chip
+from npu_emu.errors import ConfigError
+from npu_emu.report import chips, parsing
+from npu_emu.report.chips import Chip
 from npu_emu.testing import _pytest_marks, _pytest_summary
-from npu_emu.testing._pytest import MATRIX
 
 _PARAMETER = "_npu_soc"
 _CHIP = pytest.StashKey[str]()
+_OUR_FILES = (os.path.dirname(npu_emu.__file__) + os.sep, f"{os.sep}npu_emu_plugins{os.sep}", "contextlib.py")
 
 
-def _chips(config: pytest.Config, option: str | None) -> list[Chip]:
-    names = project.words(config.getini("npu_soc") if option is None else option)
+def _chosen(config: pytest.Config, option: str | None) -> list[Chip]:
+    names = parsing.words(config.getini("npu_soc") if option is None else option)
     if not names:
         raise ConfigError("Name a chip, or all.")
-    spelt = []
-    for name in names:
-        if name.lower() == "all":  # modules are imported on the first chip, so that is the usual one
-            spelt += [chip.spelling for chip in runner.chips(())]
-        elif option is None and name.lower().endswith((".yaml", ".yml")):
-            name = str((config.inipath.parent if config.inipath else config.rootpath) / Path(name).expanduser())
-        spelt.append(name)
-    return runner.chips(spelt)
+    if option is None:
+        folder = config.inipath.parent if config.inipath else config.rootpath
+        names = [chips.from_folder(folder, name) for name in names]
+    return chips.named(names)
 
 
 @contextmanager
@@ -54,20 +50,24 @@ def _from_now_on(chip: Chip) -> Iterator[None]:
         yield
 
 
-def start(config: pytest.Config, option: str | None) -> None:
-    if _pytest_summary.under_check():  # it chooses the chip, and makes the report
-        return
-    try:
-        chips = _chips(config, option)
-        Settings.from_environment()
-        if real := _finder.real_torch_npu():
-            raise ConfigError(f"A real torch_npu is installed at {real}, so npu-emu would stay off.")
+def start(config: pytest.Config, option: str | None) -> Matrix:
+    """Turn the first chip on, and return the plugin that does the rest."""
+    with _pytest_summary.usage_errors("npu_soc" if option is None else "--npu-soc"):
+        chosen = _chosen(config, option)
+        chips.check_environment()
         stack = ExitStack()
         config.add_cleanup(stack.close)
-        stack.enter_context(_from_now_on(chips[0]))
-    except (ConfigError, PluginError) as error:
-        raise pytest.UsageError(f"{'npu_soc' if option is None else '--npu-soc'}: {error}") from None
-    config.pluginmanager.register(Matrix(chips), MATRIX)
+        stack.enter_context(_from_now_on(chosen[0]))
+    return Matrix(chosen)
+
+
+def _cut_off_our_frames(traceback: TracebackType) -> None:
+    last_kept = entry = traceback
+    while entry.tb_next:
+        entry = entry.tb_next
+        if not any(part in entry.tb_frame.f_code.co_filename for part in _OUR_FILES):
+            last_kept = entry
+    last_kept.tb_next = None
 
 
 class TestCaseOnChip(TestCaseFunction):
@@ -94,9 +94,9 @@ class TestCaseOnChip(TestCaseFunction):
 
 
 class Matrix:
-    def __init__(self, chips: Sequence[Chip]) -> None:
-        self._chips = {chip.name: chip for chip in chips}
-        self._first = chips[0]
+    def __init__(self, chosen: Sequence[Chip]) -> None:
+        self._chips = {chip.name: chip for chip in chosen}
+        self._first = chosen[0]
         self._turn = ExitStack()
         self._current: Chip | None = None
         self._options: dict[str, str] | None = None
@@ -108,10 +108,14 @@ class Matrix:
 
     def pytest_configure(self, config: pytest.Config) -> None:
         self._summary = _pytest_summary.Summary(config, list(self._chips.values()))
-        config.pluginmanager.register(self._summary, "npu_emu.summary")
+        config.pluginmanager.register(self._summary)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput["npu_emu_matrix"] = True
 
     def pytest_report_header(self) -> str:
-        imported = f" (test modules are imported once, on {self._first.name})" * (len(self._chips) > 1)
+        imported = f" (test modules are imported once, on {self._first.name})" if len(self._chips) > 1 else ""
         return f"npu-emu: {', '.join(self._chips)}{imported}"
 
     @pytest.hookimpl(trylast=True)
@@ -126,6 +130,8 @@ class Matrix:
         for name in self._chips:
             copy = TestCaseOnChip.from_parent(node.parent, name=f"{node.name}[{name}]")
             copy.originalname, copy.stash[_CHIP] = node.name, name
+            if hasattr(node, "id"):  # pytest 9.2 keeps an id in parts, by which --last-failed finds the test again
+                copy._id = node.id.with_params(name)
             yield copy
 
     @pytest.hookimpl(wrapper=True)
@@ -141,7 +147,8 @@ class Matrix:
         names = list(self._chips)
         items.sort(key=lambda item: names.index(self._chip_of(item).name))
         for item in items:
-            if hasattr(getattr(item, "obj", None), "hypothesis"):  # it looks for this before it lets a method run twice
+            # hypothesis lets a method run on two instances of its class only if it has this marker.
+            if hasattr(getattr(item, "obj", None), "hypothesis"):
                 item.add_marker(pytest.mark.parametrize(_PARAMETER, names))
 
     def _begin_turn(self, chip: Chip) -> None:
@@ -173,7 +180,6 @@ class Matrix:
         try:
             return (yield)
         finally:
-            self._summary.look_at_memory()
             if nextitem is not None and self._chip_of(nextitem) is not self._chip_of(item):
                 # As after the last test, since a fixture of any scope may hold what this chip made.
                 item.session._setupstate.teardown_exact(None)
@@ -183,6 +189,12 @@ class Matrix:
         report = yield
         vars(report)["npu_soc"] = self._chip_of(item).name  # xdist sends it on with the report
         return report
+
+    @pytest.hookimpl(specname="pytest_runtest_makereport")
+    def pytest_hide_our_frames(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+        """pytest shows a failure's last frame in full, which for a refusal should be the line that made the call."""
+        if call.excinfo and call.excinfo.type is RuntimeError and not item.config.getoption("fulltrace", False):
+            _cut_off_our_frames(call.excinfo.tb)
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self) -> None:

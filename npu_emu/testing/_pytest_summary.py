@@ -4,30 +4,47 @@ from __future__ import annotations
 
 import os
 import tempfile
-import threading
-import time
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import pytest
+from rich.console import Console
 
-import npu_emu
-from npu_emu import findings
 from npu_emu.config import CHECK_FOLDER
-from npu_emu.errors import ConfigError
-from npu_emu.report import journal, project, wording
+from npu_emu.errors import ConfigError, PluginError
+from npu_emu.report import chips, ignores, journal, parsing, project, terminal, wording
+from npu_emu.report.chips import Chip
 from npu_emu.report.model import Report, Run
-from npu_emu.report.runner import Chip
 
 _PREFIX = "npu-emu-pytest-"
 
 
 def under_check() -> bool:
+    """Whether `npu-emu check` started this process. The plugin sets the same variable for its tests' processes."""
     folder = os.environ.get(CHECK_FOLDER)
     return bool(folder and os.path.isdir(folder) and not Path(folder).parent.name.startswith(_PREFIX))
+
+
+@contextmanager
+def usage_errors(setting: str) -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, PluginError) as error:
+        raise pytest.UsageError(f"{setting}: {error}") from None
+
+
+def _options(config: pytest.Config) -> project.Options:
+    """The project's ignore rules, with pytest's own choice of the kinds that fail."""
+    flag = config.getoption("npu_fail_on")
+    with usage_errors("npu_fail_on" if flag is None else "--npu-fail-on"):
+        fail_on = parsing.kinds(config.getini("npu_fail_on") if flag is None else flag)
+    folder = config.invocation_params.dir
+    with usage_errors("npu-emu"):
+        options = project.load(folder if folder.is_relative_to(config.rootpath) else config.rootpath)
+    return replace(options, fail_on=fail_on)
 
 
 @dataclass
@@ -40,101 +57,54 @@ class _Tests(Run):
         return f"had {wording.counted(len(self.failed), 'failing test')}" if self.failed else None
 
 
-class _Recording:
-    """One chip's turn in this process."""
-
-    def __init__(self, chip: Chip, folder: Path) -> None:
-        self._chip, self._folder = chip, folder
-        self._writers: dict[int, tuple[threading.RLock, journal.Writer]] = {}
-        """By process, since a fork must not write to its parent's journal."""
-
-    @contextmanager
-    def _journal(self) -> Iterator[journal.Writer]:
-        if (process := os.getpid()) not in self._writers:
-            self._writers.setdefault(process, (threading.RLock(), journal.Writer(self._folder, time.monotonic())))
-        lock, writer = self._writers[process]
-        with lock:
-            yield writer
-
-    def _is_on(self) -> bool:
-        """False while a test has chosen another chip for itself."""
-        now, wanted = npu_emu.current_soc(), self._chip.profile
-        return now is not None and (now.file, now.device_name) == (wanted.file, wanted.device_name)
-
-    def note(self, finding: findings.Finding) -> None:
-        # pytest runs operators of its own to print the tensors of a failure.
-        if self._is_on() and not (finding.library_file or finding.file).endswith("saferepr.py"):
-            with suppress(OSError), self._journal() as writer:
-                writer.finding(finding)
-
-    def look_at_memory(self) -> None:
-        import torch
-
-        from npu_emu.core import session as sessions
-
-        if self._is_on() and sessions.is_started():
-            devices = range(sessions.current().guard.device_count or 0)
-            stats = (torch._C._accelerator_getDeviceStats(device) for device in devices)
-            peak = max((each["allocated_bytes"]["all"]["peak"] for each in stats), default=0)
-            with suppress(OSError), self._journal() as writer:
-                writer.memory(peak, peak, peak)
-
-
 class Summary:
-    def __init__(self, config: pytest.Config, chips: Sequence[Chip]) -> None:
-        self._config = config
-        self._runs = {chip.name: _Tests(chip.name, chip.profile.device_name, chip.profile.capacity) for chip in chips}
-        self._recording: _Recording | None = None
+    """Records findings while a chip has its turn, and reports them at the end. Under xdist, the controller reports."""
+
+    def __init__(self, config: pytest.Config, chosen: Sequence[Chip]) -> None:
+        self._config, self._chips = config, chosen
+        self._runs = {chip.name: _Tests(chip.name, chip.profile.device_name, chip.profile.capacity) for chip in chosen}
         self._report: Report | None = None
-        self._is_worker = hasattr(config, "workerinput")
         if hasattr(config, "workerinput"):
-            self._root = Path(config.workerinput["npu_emu"])
+            self._root = Path(config.workerinput["npu_emu_folder"])
             return
-        try:
-            kinds = config.getoption("npu_fail_on")
-            self._fail_on = project.kinds(config.getini("npu_fail_on") if kinds is None else kinds)
-        except ConfigError as error:
-            raise pytest.UsageError(f"{'npu_fail_on' if kinds is None else '--npu-fail-on'}: {error}") from None
-        try:
-            self._project = project.load({})
-        except ConfigError as error:
-            raise pytest.UsageError(f"npu-emu: {error}") from None
+        self._options = _options(config)
         root = tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True)
         config.add_cleanup(root.cleanup)
         self._root = Path(root.name).absolute()
-        for chip in chips:
+        for chip in chosen:
             (folder := self._folder(chip.name)).mkdir()
-            journal.Request(chip.profile.name, keep_going=False, began=time.monotonic()).write(folder)
+            journal.Request(chip.profile.name, chip.profile.device_name).write(folder)
 
     def _folder(self, name: str) -> Path:
         return self._root / str(list(self._runs).index(name))
 
     @contextmanager
     def recording(self, chip: Chip) -> Iterator[None]:
-        self._recording = recording = _Recording(chip, self._folder(chip.name))
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv(CHECK_FOLDER, str(self._folder(chip.name)))
-            findings.set_listener(recording.note, on=True)
-            try:
-                yield
-            finally:
-                findings.set_listener(recording.note, on=False)
-                self._recording = None
+        # This imports torch, which would begin a second recording if the variable were already set.
+        from npu_emu.report import recorder
 
-    def look_at_memory(self) -> None:
-        if self._recording:
-            self._recording.look_at_memory()
+        folder = self._folder(chip.name)
+        with ExitStack() as stack:
+            stack.enter_context(pytest.MonkeyPatch.context()).setenv(CHECK_FOLDER, str(folder))
+            if folder.is_dir():  # an xdist worker on another machine does not have it
+                stack.enter_context(recorder.recording(folder))
+            yield
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput["npu_emu"] = str(self._root)
+        node.workerinput["npu_emu_folder"] = str(self._root)
+
+    def _run_of(self, report: pytest.TestReport) -> _Tests | None:
+        if len(self._chips) == 1:
+            return self._runs[self._chips[0].name]
+        if name := getattr(report, "npu_soc", None):
+            return self._runs[name]
+        # xdist makes up the report of a test that kills its worker, so only the id tells its chip.
+        ids = ((run, (f"[{name}]", f"-{name}]")) for name, run in self._runs.items())
+        return next((run for run, endings in ids if report.nodeid.endswith(endings)), None)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        # xdist makes up the report of a test that kills its worker.
-        name = getattr(report, "npu_soc", None) or next(
-            (name for name in self._runs if report.nodeid.endswith((f"[{name}]", f"-{name}]"))), ""
-        )
-        if run := self._runs.get(name):
+        if run := self._run_of(report):
             run.ran |= report.failed or report.when == "call"
             if report.failed:
                 run.failed.add(report.nodeid)
@@ -143,25 +113,18 @@ class Summary:
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
         yield
         runs = [run for run in self._runs.values() if run.ran]
-        if self._is_worker or not runs:
+        if hasattr(self._config, "workerinput") or not runs:
             return
         for run in runs:
-            for each in journal.read(self._folder(run.soc)):
-                run.peak = max(run.peak, each.peak)
-                for finding, rank in each.findings.values():
-                    run.add(finding, rank)
-        self._report = Report(runs, self._fail_on)
-        project.apply_ignores(self._report, self._project)
+            journal.gather(self._folder(run.soc), run)
+        self._report = Report(runs, self._options.fail_on)
+        ignores.apply(self._report, self._options.ignore, self._chips, self._options.root)
         if session.exitstatus == pytest.ExitCode.OK and self._report.exit_code:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._report is None:
             return
-        from rich.console import Console
-
-        from npu_emu.report import terminal
-
         writer = self._config.get_terminal_writer()
         text = terminal.render(
             self._report, width=writer.fullwidth if writer.hasmarkup else None, verbose=self._config.option.verbose > 0
@@ -171,3 +134,19 @@ class Summary:
             console.print(text, soft_wrap=True)
         terminalreporter.write_sep("=", "npu-emu findings")
         terminalreporter.write(captured.get())
+
+
+class OneChipSummary(Summary):
+    """For `NPU_SOC` with kinds to fail on: the tests stay as they are, and the one turn lasts for all of them."""
+
+    def __init__(self, config: pytest.Config, soc: str) -> None:
+        with usage_errors("NPU_SOC"):
+            super().__init__(config, chips.named([soc]))
+            chips.check_environment()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        if self._config.pluginmanager.has_plugin("dsession"):  # xdist's controller runs no test
+            return (yield)
+        with self.recording(self._chips[0]):
+            return (yield)

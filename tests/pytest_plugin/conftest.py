@@ -21,7 +21,7 @@ def suite(tmp_path, monkeypatch, capfd):
     def run(*flags, files=(), status=0, fresh=False, prefix=(), soc=None):
         for name, text in dict(files).items():
             (tmp_path / name).write_text(textwrap.dedent(text).lstrip("\n"))
-        flags = ["-rA", "-p", "no:cacheprovider", "--strict-markers", *flags]
+        flags = ["-rA", "--strict-markers", *flags]
         capfd.readouterr()
         if fresh or prefix:
             variables = {name: value for name, value in os.environ.items() if name != "NPU_SOC"}

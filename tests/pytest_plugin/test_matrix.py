@@ -1,5 +1,6 @@
 import os
 import re
+import textwrap
 
 import pytest
 
@@ -57,6 +58,7 @@ def test_the_option_outranks_the_variable_and_that_the_ini_file(suite, tmp_path,
         (["--npu-soc=,"], "--npu-soc: Name a chip, or all."),
         (["-o", "npu_soc=gone.yaml"], "gone.yaml: cannot read the profile"),
         (["--npu-soc=950", "--npu-fail-on=racee"], "--npu-fail-on: 'racee' is no kind of finding. Did you mean 'race'"),
+        (["--npu-fail-on=race"], "--npu-fail-on: there is no chip to check"),
     ],
 )
 def test_a_bad_option_is_a_usage_error(suite, flags, message):
@@ -136,6 +138,18 @@ def test_unittest_cases_hypothesis_and_doctests(suite):
     assert len(suite("--npu-soc=310b,950", "test_a.py::Case::test_class[ascend950]").outcomes) == 1
 
 
+def test_last_failed_finds_a_unittest_case_on_its_chip(suite):
+    code = """
+        import unittest, npu_emu
+
+        class Case(unittest.TestCase):
+            def test_name(self):
+                self.assertEqual(npu_emu.current_soc().name, "ascend950")
+    """
+    suite("--npu-soc=310b,950", files={"test_a.py": code}, status=1)
+    assert suite("--npu-soc=310b,950", "--lf", status=1).outcomes == {"Case::test_name[ascend310b]": "FAILED"}
+
+
 def test_what_a_module_sets_holds_on_every_chip_that_takes_it(suite):
     code = """
         import pytest, torch
@@ -160,6 +174,36 @@ def test_the_summary_and_failing_on_findings(suite):
     assert "Fails on 1 of 1 chip." in suite("--npu-soc=950", "--npu-fail-on=fallback", status=1).summary
     ignoring = {"pyproject.toml": '[[tool.npu-emu.ignore]]\nop = "fmax"'}
     assert "under an ignore rule" in suite("--npu-soc=950", "--npu-fail-on=fallback", files=ignoring).summary
+
+
+def test_with_the_variable_alone_findings_fail_the_run_too(suite):
+    result = suite("--npu-fail-on=fallback", files={"test_a.py": FINDINGS}, soc="950", status=1)
+    assert result.outcomes == {"test_fallback": "PASSED"} and re.search(r"ascend950 +FAIL .*1 fallback", result.summary)
+    assert "Passes on 1 chip" in suite("-o", "npu_fail_on=race", soc="950").summary
+    assert not suite("-o", "npu_fail_on=fallback").summary
+
+
+def test_ignore_rules_apply_from_outside_the_project(suite, tmp_path, monkeypatch):
+    (tmp_path / "test_a.py").write_text(textwrap.dedent(FINDINGS))
+    (tmp_path / "pyproject.toml").write_text('[[tool.npu-emu.ignore]]\nfile = "test_a.py"')
+    monkeypatch.chdir(tmp_path.parent)
+    assert "under an ignore rule" in suite("--npu-soc=950", "--npu-fail-on=fallback", tmp_path.name).summary
+
+
+def test_the_peak_outlasts_a_tests_own_reset(suite):
+    code = """
+        import torch
+
+        def test_large():
+            torch.empty(3 << 30, dtype=torch.uint8, device="npu")
+            torch.npu.reset_peak_memory_stats()
+    """
+    assert re.search(r"ascend950 +PASS +3(\.\d+)? GiB of", suite("--npu-soc=950", files={"test_a.py": code}).summary)
+
+
+def test_a_refusals_traceback_ends_at_the_call(suite):
+    files = {"test_a.py": "import torch\ndef test_rank():\n    torch.ones([1] * 9).npu().abs()"}
+    assert "\ntest_a.py:3: RuntimeError" in suite("--npu-soc=950", files=files, status=1).text
 
 
 def test_findings_on_a_chip_of_the_tests_own_choice_are_left_out(suite):

@@ -72,8 +72,14 @@ def test_under_check_the_chip_and_the_report_are_its(suite):
         def test_refused(soc):
             assert soc.name == "ascend950"
             torch.ones([1] * 9).npu().abs()
+
+        def test_printed():
+            half = torch.ones(1).half().npu()
+            with pytest.raises(AssertionError):
+                assert half is None
     """
     check = shutil.which("npu-emu", path=Path(sys.executable).parent), "check", "--soc=950", "--show-output", "--"
     result = suite("--npu-soc=all", files={"test_a.py": code}, prefix=check, status=1)
-    assert result.outcomes == {"test_refused": "XPASS"} and not result.summary
+    assert result.outcomes == {"test_refused": "XPASS", "test_printed": "PASSED"} and not result.summary
     assert re.search(r"error +test_a.py:6 +aten::abs", result.text) and "exited with status" not in result.text
+    assert "test_a.py:11" not in result.text  # pytest's printing of a tensor is not the test's work

@@ -63,7 +63,7 @@ def test_a_baseline_as_windows_saves_it(check, known, encoding):
     ("text", "words"),
     [
         ('{"format": 1,\n<<<<<<< HEAD\n', "merge conflict"),
-        ('{"format": 2, "findings": []}', "reads format 1"),
+        ('{"findings": []}', "it has no 'format'"),
         ('{"format": 1, "socs": {}}', "a report from --json"),
         ('{"format": 1, "findngs": []}', "Did you mean 'findings'?"),
         ('{"format": 1, "findings": [{"file": "a.py"}]}', "finding 1: it lacks 'code'"),
@@ -111,6 +111,7 @@ def test_ignore_rules(check, rule, left):
         (b"[tool.npu-emu]\nfail-on = ['eror']", "fail-on: 'eror' is no kind of finding"),
         (b"[tool.npu-emu]\nsoc = '910c'", "soc: Unknown SoC"),
         (b"[tool.npu-emu]\ntimeout = -1", "timeout: Expected a number of seconds"),
+        (b"[tool.npu-emu]\nhtml = ''", "html: Expected the path of a file"),
         (b"[tool.npu-emu]\ntransfer = 'maybe'", "transfer: Expected `bool`"),
         (b"[[tool.npu-emu.ignore]]\nreason = 'x'", "ignore: rule 1: it needs a kind"),
         (b"[[tool.npu-emu.ignore]]\nops = 'x'", "Did you mean 'op'?"),
@@ -123,6 +124,23 @@ def test_a_bad_pyproject_names_the_cause(check, text, words):
     Path("pyproject.toml").write_bytes(text)
     err = check(code="", status=2).err
     assert "pyproject.toml" in err and words in err
+
+
+@pytest.mark.parametrize(("name", "verdicts"), [("910b", ["pass", "pass"]), ("910b4", ["fail", "pass"])])
+def test_a_rule_for_a_chip_covers_its_variants_but_not_the_reverse(check, name, verdicts):
+    Path("pyproject.toml").write_text(f"[[tool.npu-emu.ignore]]\nsoc = '{name}'")
+    result = check(code=HEAD + OLD, soc="910b,Ascend910B4", status=int("fail" in verdicts))
+    assert [run["verdict"] for run in result.json["socs"].values()] == verdicts
+
+
+def test_a_repeated_fail_on_adds_kinds(check):
+    result = check("--fail-on", "fallback", "--fail-on", "race", code=HEAD + SLOW, status=1)
+    assert result.json["fail_on"] == ["race", "fallback"]
+
+
+def test_another_tools_table_with_a_like_name_is_left_alone_beside_ours(check):
+    Path("pyproject.toml").write_text("[tool.gpu-emu]\n[tool.npu-emu]\nfail-on = 'fallback'")
+    check(code=HEAD + SLOW, status=1)
 
 
 def test_a_broken_pyproject_that_does_not_concern_us_is_left_alone(check):

@@ -47,6 +47,15 @@ def test_terminal(report, width):
     assert "doubtful" not in text and "doubtful" in terminal.render(report, verbose=True).plain
 
 
+def test_chips_on_which_the_command_ends_alike_share_its_last_lines():
+    ends = "1 failed in 2.66s", "1 failed in 61.20s (0:01:01)", "2 failed in 2.66s"
+    runs = [Run(soc, exit_code=1, output=f"FAILED test_a\n{end}\n") for soc, end in zip("abc", ends, strict=True)]
+    text = terminal.render(Report(runs)).plain
+    assert (
+        text.count("| FAILED test_a") == 2 and "On b the command exited with status 1. Its output ends as on a" in text
+    )
+
+
 def test_json(report):
     document = json.loads(machine.as_json(report).encode())
     first = document["socs"]["ascend910b"]["findings"][0]
@@ -90,7 +99,7 @@ def test_a_long_timeline_stays_small_and_keeps_its_spike(tmp_path, monkeypatch):
         monkeypatch.setattr(time, "monotonic", lambda step=step: step / 10)
         writer.memory(step % 7, 999 if step >= 12_345 else 6, 1024)
     monkeypatch.undo()
-    (read,) = journal.read(tmp_path)
+    journal.gather(tmp_path, read := Run("chip"))
     assert journal.MOST_POINTS // 2 <= len(read.timeline) <= journal.MOST_POINTS and read.timeline[-1][0] > 1990
     assert [seconds for seconds, size in read.timeline if size == 999] == [pytest.approx(1234.5, abs=30)]
 

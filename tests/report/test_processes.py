@@ -163,7 +163,7 @@ def test_forked_and_spawned_workers_report_with_their_ranks_and_peaks(check):
         x.fmax(x)
         torch.empty(rank << 30, dtype=torch.uint8, device="npu:1")
         torch.accelerator.reset_peak_memory_stats(1)
-        with npu_emu.use("950"):
+        with npu_emu.use("950" if rank else "Ascend910B4"):
             x.fmin(x)
     if __name__ == "__main__":
         workers = [multiprocessing.get_context(how).Process(target=work, args=[rank])
@@ -176,7 +176,7 @@ def test_forked_and_spawned_workers_report_with_their_ranks_and_peaks(check):
     assert result.first["findings"][0]["ranks"] == [0, 1, 2] and "ranks 0, 1, 2" in result.out
     assert result.first["peak_memory_bytes"] == pytest.approx(2 << 30, rel=0.01)
     assert max(size for _, size in result.first["memory_timeline"]) == result.first["peak_memory_bytes"]
-    assert "the command chose ascend950 for itself" in result.out
+    assert "the command chose Ascend910B4, ascend950 for itself" in result.out
 
 
 @pytest.mark.sweep

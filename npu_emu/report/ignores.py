@@ -1,0 +1,87 @@
+"""The ignore rules of `[tool.npu-emu]`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from npu_emu.errors import ConfigError
+from npu_emu.findings import Finding, Kind
+from npu_emu.report import chips, parsing, wording
+from npu_emu.report.model import Report
+from npu_emu.soc.profile import Profile
+
+_CONDITIONS = ("kind", "op", "file", "soc", "message")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A finding is ignored if it matches every field that is given."""
+
+    kind: Sequence[Kind] = ()
+    op: Sequence[str] = ()
+    file: Sequence[str] = ()
+    soc: Sequence[chips.ChipTest] = ()
+    message: str = ""
+
+    def matches(self, finding: Finding, profile: Profile, root: Path) -> bool:
+        files = (wording.short_path(file, root) for file in (finding.file, finding.library_file) if file)
+        return (
+            (not self.kind or finding.kind in self.kind)
+            and (not self.soc or any(covers(profile) for covers in self.soc))
+            and (not self.op or any(_is_named(finding.op, pattern) for pattern in self.op))
+            and (not self.file or any(_is_within(file, pattern) for file in files for pattern in self.file))
+            and self.message.lower() in finding.message.lower()
+        )
+
+
+def _is_named(op: str, pattern: str) -> bool:
+    """An operator's namespace and overload may be left out. A name such as `torch.save` has neither."""
+    spellings = [op]
+    if "::" in op:
+        spellings.append(op.partition(".")[0])
+        spellings += [each.partition("::")[2] for each in spellings]
+    return any(fnmatchcase(each.lower(), pattern.lower()) for each in spellings)
+
+
+def _is_within(file: str, pattern: str) -> bool:
+    pattern = pattern.replace("\\", "/").removeprefix("./").rstrip("/")
+    return file == pattern or fnmatchcase(file, pattern) or fnmatchcase(file, f"{pattern}/*")
+
+
+def _condition(key: str, value: Any, folder: Path) -> Any:
+    if key == "kind":
+        return parsing.kinds(value)
+    if key == "soc":
+        return [chips.covered_by(chips.from_folder(folder, name)) for name in parsing.words(value)]
+    if key == "message":
+        return parsing.converted(value, str)
+    patterns = parsing.converted([value] if isinstance(value, str) else value, list[str])
+    return [pattern.strip() for pattern in patterns if pattern.strip()]
+
+
+def _rule(table: Any, folder: Path) -> Rule:
+    given = parsing.with_known_keys(table, (*_CONDITIONS, "reason"))
+    conditions = {key: _condition(key, value, folder) for key, value in given.items() if key != "reason"}
+    if not conditions or not all(conditions.values()):
+        raise ConfigError("it needs a kind, op, file, soc or message, and none may be empty.")
+    return Rule(**conditions)
+
+
+def parse(value: Any, folder: Path) -> list[Rule]:
+    """The rules of one table, or of a list of tables."""
+    rules = []
+    for number, table in enumerate([value] if isinstance(value, dict) else parsing.converted(value, list), 1):
+        with parsing.within(f"rule {number}"):
+            rules.append(_rule(table, folder))
+    return rules
+
+
+def apply(report: Report, rules: Sequence[Rule], checked: Sequence[chips.Chip], root: Path) -> None:
+    profiles = {chip.name: chip.profile for chip in checked}
+    for sighting in report.sightings:
+        if any(rule.matches(sighting.finding, profiles[sighting.soc], root) for rule in rules):
+            sighting.status = "ignored"
