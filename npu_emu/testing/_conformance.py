@@ -15,6 +15,7 @@ from npu_emu._startup import Soc, use
 from npu_emu.core import dispatcher
 from npu_emu.core import session as sessions
 from npu_emu.errors import ConfigError, PluginError, did_you_mean
+from npu_emu.soc.loader import Catalog
 from npu_emu.soc.profile import Profile
 from npu_emu.testing import _conformance_rules as rules
 from npu_emu.testing import _conformance_runs as runs
@@ -31,8 +32,9 @@ class Nonconformance(AssertionError):
         self.problems = list(problems)
 
     def __str__(self) -> str:
-        more = len(self.problems) - _MOST_SHOWN
-        lines = self.problems[:_MOST_SHOWN] + [f"and {more} more"] * (more > 0)
+        lines = self.problems[:_MOST_SHOWN]
+        if len(self.problems) > _MOST_SHOWN:
+            lines.append(f"and {len(self.problems) - _MOST_SHOWN} more")
         return f"{self.args[0]} does not conform:" + "".join(f"\n- {line}" for line in lines)
 
 
@@ -40,12 +42,14 @@ class _Problems:
     """Each is told once, with all the chips that it was seen on."""
 
     def __init__(self) -> None:
-        self._chips: dict[str, dict[str, None]] = {}
+        self._chips: dict[str, list[str]] = {}
 
     def add(self, problems: Iterable[str], chip: str = "") -> None:
         with self.catching(chip):
             for problem in problems:
-                self._chips.setdefault(problem, {})[chip] = None
+                chips = self._chips.setdefault(problem, [])
+                if chip and chip not in chips:
+                    chips.append(chip)
 
     @contextmanager
     def catching(self, chip: str = "") -> Iterator[None]:
@@ -58,7 +62,7 @@ class _Problems:
         return bool(self._chips)
 
     def raise_for(self, subject: str) -> None:
-        told = [text + f" (on {', '.join(filter(None, on))})" * any(on) for text, on in self._chips.items()]
+        told = [f"{text} (on {', '.join(chips)})" if chips else text for text, chips in self._chips.items()]
         if told:
             raise Nonconformance(subject, told)
 
@@ -80,21 +84,23 @@ def _device_problems(profile: Profile) -> Iterator[str]:
     yield from runs.everyday_problems(profile)
 
 
+def _fact_problems(catalog: Catalog, soc: Soc, *, sourced: bool) -> Iterator[str]:
+    """Of the profile and of each of its variants, which have facts of their own."""
+    profile = catalog.load(soc)
+    is_named = profile.name in catalog.names() and catalog.load(profile.name).file == profile.file
+    variants = profile.variants if is_named else ()  # only a chip with a name has variants that can be chosen
+    for found in (profile, *map(catalog.load, variants)):
+        if sourced:
+            yield from _unsourced(found)
+        if found.dvm and found.dvm_reserved_buffer >= found.unified_buffer:
+            yield f"{profile.file.name}: 'dvm_reserved_buffer' leaves nothing of 'unified_buffer'."
+
+
 def _add_profile_problems(problems: _Problems, soc: Soc, plugins: tuple[object, ...], *, sourced: bool) -> None:
     with problems.catching():
-        catalog = manager.catalog(plugins)
-        profile = catalog.load(soc)
-        is_named = profile.name in catalog.names() and catalog.load(profile.name).file == profile.file
-        spellings = (profile.name, *profile.aliases, *profile.variants) if is_named else ()
-        for spelling, found in {os.fspath(soc): profile, **{each: catalog.load(each) for each in spellings}}.items():
-            if found.file != profile.file:
-                problems.add([f"{profile.file.name}: the name {spelling!r} leads to {found.name}."])
-                continue
-            problems.add(_unsourced(found) if sourced else ())
-            if found.dvm and found.dvm_reserved_buffer >= found.unified_buffer:
-                problems.add([f"{profile.file.name}: 'dvm_reserved_buffer' leaves nothing of 'unified_buffer'."])
+        problems.add(_fact_problems(manager.catalog(plugins), soc, sourced=sourced))
         if not problems:  # what follows takes a second, and would mostly tell of the same faults
-            with use(soc, plugins=plugins):
+            with use(soc, plugins=plugins) as profile:
                 problems.add(_device_problems(profile))
 
 
@@ -116,9 +122,24 @@ def _locate(plugin: object) -> tuple[manager.PluginInfo, tuple[object, ...]]:
         if plugin not in by_name:
             raise PluginError(f"No plugin named {plugin!r} is loaded.{did_you_mean(plugin, by_name)}")
         return by_name[plugin], ()
-    if name := installed._manager.get_name(plugin):
+    if name := installed.name_of(plugin):
         return by_name[name], ()
     return manager.Plugins([plugin]).loaded[-1], (plugin,)
+
+
+def _own_profiles(name: str, extra: tuple[object, ...]) -> list[str]:
+    for impl in manager.Plugins(extra).hook.npu_soc_profiles.get_hookimpls():
+        if impl.plugin_name == name and not impl.wrapper:
+            paths: Any = impl.function()
+            return [os.path.abspath(path) for path in paths or ()]
+    return []
+
+
+def _silence_problems(hooks: Collection[str], answers: Counter[str]) -> Iterator[str]:
+    advice = "Check the names that it looks for, add `examples` that reach it, or list it in `silent`."
+    for hook in _ANSWERING:
+        if hook in hooks and not answers[hook]:
+            yield f"{hook} never answered. {advice}"
 
 
 def _add_hook_problems(problems: _Problems, chip: str, spy: rules.Spy, examples: Sequence[runs.Example]) -> None:
@@ -158,21 +179,16 @@ def check_plugin(
     with problems.catching(), torch.random.fork_rng(devices=[]):
         info, extra = _locate(plugin)
         name = info.name
-        problems.add(["It implements no hook."] * (not info.hooks))
-        for impl in manager.Plugins(extra).hook.npu_soc_profiles.get_hookimpls():
-            paths: Any = impl.function() if impl.plugin_name == name else None
-            for path in paths or ():
-                answers["npu_soc_profiles"] += 1
-                _add_profile_problems(problems, os.path.abspath(path), extra, sourced=True)
+        if not info.hooks:
+            problems.add(["It implements no hook."])
+        for path in _own_profiles(name, extra):
+            answers["npu_soc_profiles"] += 1
+            _add_profile_problems(problems, path, extra, sourced=True)
         chips = manager.catalog(extra).names() if socs is None else socs
         for chip in [chips] if isinstance(chips, str | os.PathLike) else chips:
             with problems.catching(os.fspath(chip)), use(chip, plugins=extra):
                 _add_hook_problems(problems, os.fspath(chip), rules.Spy(name, answers), calls)
         if not problems:
-            for hook in (
-                each for each in _ANSWERING if each in info.hooks and not answers[each] and each not in silent
-            ):
-                advice = "Check the names that it looks for, add `examples` that reach it, or list it in `silent`."
-                problems.add([f"{hook} never answered. {advice}"])
+            problems.add(_silence_problems(set(info.hooks).difference(silent), answers))
     problems.raise_for(f"Plugin {name!r}")
     return answers

@@ -29,6 +29,7 @@ _SLIPS = (AttributeError, LookupError, NameError, TypeError)
 """What a function that may refuse by raising is unlikely to raise on purpose."""
 _LENGTHS = (1, 2, 3, 7, 16, 33, 48, 49, 255, 1024, 1025, 4099, 65537, 1_000_003)
 _NESTS = 60
+_MOST_ELEMENTS = 2**31
 
 
 def _gist(value: Any) -> Any:
@@ -39,7 +40,9 @@ def _gist(value: Any) -> Any:
         return {key: _gist(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return [_gist(each) for each in value]
-    return "a function" if callable(value) else value if isinstance(value, set | frozenset) else repr(value)
+    if isinstance(value, set | frozenset):  # equal sets may print in different orders
+        return value
+    return "a function" if callable(value) else repr(value)
 
 
 class Spy:
@@ -174,12 +177,26 @@ def rule_problems(spy: Spy, computed: set[str], checked: set[str]) -> Iterator[s
             if rule := spy.ask(hook, op=op):
                 faults = list(_rule_faults(hook, rule, op))
                 yield from (f"{hook}: {op.name}: {fault}." for fault in faults)
-                computed.update([op.name] * (rule.kernel is not None and not faults))
-                checked.update([op.name] * (bool(rule.checks or rule.arithmetic) and not faults))
+                if rule.kernel is not None and not faults:
+                    computed.add(op.name)
+                if (rule.checks or rule.arithmetic) and not faults:
+                    checked.add(op.name)
 
 
 def _events() -> list[RuntimeEvent]:
     return [RuntimeEvent(kind, 0, 0, 1 if "event" in kind else None) for kind in EVENT_KINDS]
+
+
+def _watcher_fault(watcher: Callable[[RuntimeEvent], object]) -> str | None:
+    for event in _events():
+        try:
+            watcher(event)
+        except _SLIPS as error:
+            return f"raised {error!r} on {event.kind}"
+        except Exception as error:
+            if event.kind.startswith(("restore_", "destroy_")):
+                return f"raised {error!r} on {event.kind}, which cannot be refused"
+    return None
 
 
 def guard_problems(spy: Spy) -> Iterator[str]:
@@ -188,14 +205,8 @@ def guard_problems(spy: Spy) -> Iterator[str]:
     for field, arguments in (("invalid_device", (99,)), ("foreign_stream", (0, 1))):
         yield from (f"npu_guard: {fault}." for fault in _error_faults(field, getattr(guard, field), *arguments))
     for name, watcher in guard.watchers.items():
-        for event in _events() if watcher else ():
-            try:
-                watcher(event)
-            except Exception as error:
-                if isinstance(error, _SLIPS) or event.kind.startswith(("restore_", "destroy_")):
-                    why = "" if isinstance(error, _SLIPS) else ", which cannot be refused"
-                    yield f"npu_guard: watcher {name!r} raised {error!r} on {event.kind}{why}."
-                    break
+        if watcher and (fault := _watcher_fault(watcher)):
+            yield f"npu_guard: watcher {name!r} {fault}."
 
 
 def observer_problems(spy: Spy) -> Iterator[str]:
@@ -208,12 +219,16 @@ def observer_problems(spy: Spy) -> Iterator[str]:
 def _nest(random: Random, buffer: int) -> LoopNest:
     """A nest of a kernel with a dense input and a broadcast one. Any reduced axis comes last."""
     plain, reduced = random.choice([(1, 0), (2, 0), (3, 0), (0, 1), (1, 1), (2, 1)])
-    names = [f"{letter}{number}" for number, letter in enumerate("zyx"[3 - plain :])] + [f"r{plain}"] * reduced
-    while prod(lengths := [random.choice(_LENGTHS[len(names) > 1 :]) for _ in names]) >= 2**31:
-        pass
+    names = [f"{letter}{number}" for number, letter in enumerate("zyx"[3 - plain :])]
+    if reduced:
+        names.append(f"r{plain}")
+    choices = _LENGTHS if len(names) == 1 else _LENGTHS[1:]  # only a lone axis can have the length 1
+    lengths = [_MOST_ELEMENTS]
+    while prod(lengths) >= _MOST_ELEMENTS:
+        lengths = [random.choice(choices) for _ in names]
 
     def strides(walked: int) -> tuple[int, ...]:
-        return tuple(prod(lengths[axis + 1 : walked]) * (axis < walked) for axis in range(len(names)))
+        return tuple(prod(lengths[axis + 1 : walked]) if axis < walked else 0 for axis in range(len(names)))
 
     item_size, dynamic = random.choice([2, 4]), random.random() < 0.25
     return LoopNest(

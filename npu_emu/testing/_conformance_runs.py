@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -23,7 +24,8 @@ from npu_emu.testing._trial import Observed, Trial
 DVM_HOOKS = ("npu_dvm_supports", "npu_dvm_lower", "npu_dvm_decompose")
 
 # Wide enough for a chip's own rounding and formulas, such as HF32 and the tanh gelu, but not for a wrong formula.
-_TOLERANCE = {torch.float32: 5e-3, torch.float16: 2e-2}
+_TOLERANCE = {torch.bfloat16: 8e-2, torch.float16: 2e-2, torch.float32: 5e-3}
+_SAMPLE_DTYPES = (torch.float32, torch.float16)
 _UNTAGGED = {"mm", "addmm", "cumsum", "_softmax", "_log_softmax", "gelu", "hardswish", "hardsigmoid", "masked_fill"}
 _FILLERS = {"number": 2, "float": 0.5, "int": 1, "List[int]": [1], "bool": False}
 _MASKS = ("condition", "mask")
@@ -41,8 +43,7 @@ class Example:
 
     def trial(self, function: Callable[..., Any] | None = None) -> Trial:
         dtypes = {each.dtype for each in pytree.tree_leaves(self.arguments) if isinstance(each, torch.Tensor)}
-        narrow = dtypes & {torch.float16, torch.bfloat16}
-        tolerance = _TOLERANCE[torch.float16 if narrow else torch.float32] * (4 if torch.bfloat16 in dtypes else 1)
+        tolerance = max(_TOLERANCE[dtype] for dtype in _TOLERANCE if dtype in {*dtypes, torch.float32})
         return Trial(function or self.function, tolerance, tolerance)
 
     def on_chip(self, expected: Observed, function: Callable[..., Any] | None = None) -> Outcome:
@@ -54,15 +55,21 @@ def _base(name: str) -> str:
     return name.partition(".")[0].removesuffix("_")
 
 
+def _eighths(generator: torch.Generator, *, signed: bool) -> torch.Tensor:
+    """They are exact in every dtype, and no two that are close round alike."""
+    values = torch.randint(1, 16, (_SIDE, _SIDE), generator=generator, device="cpu") / 8
+    signs = torch.randint(0, 2, values.shape, generator=generator, device="cpu") * 2 - 1
+    return values * signs if signed else values
+
+
 def _sample(op: Operator, dtype: torch.dtype, *, signed: bool) -> Example | None:
     generator, arguments = torch.Generator().manual_seed(0), list[Any]()
     for argument in op.schema.arguments:
-        kind = str(argument.type).removeprefix("Optional[").removesuffix("]" * str(argument.type).startswith("Opt"))
         if argument.has_default_value() or argument.kwarg_only:
             break
-        if kind == "Tensor":  # eighths are exact in every dtype, and no two that are close round alike
-            values = torch.randint(1, 16, (_SIDE, _SIDE), generator=generator, device="cpu") / 8
-            values = values * (torch.randint(0, 2, values.shape, generator=generator, device="cpu") * 2 - 1) ** signed
+        kind = re.sub(r"^Optional\[(.*)\]$", r"\1", str(argument.type))
+        if kind == "Tensor":
+            values = _eighths(generator, signed=signed)
             arguments.append(values > 1 if argument.name in _MASKS else values.to(dtype))
         else:
             arguments.append(_FILLERS.get(kind))
@@ -78,7 +85,7 @@ def _sample(op: Operator, dtype: torch.dtype, *, signed: bool) -> Example | None
 @cache
 def _samples(op: Operator) -> list[Example]:
     """Calls made up from the schema, with negative values too where the result stays finite."""
-    found = (_sample(op, dtype, signed=True) or _sample(op, dtype, signed=False) for dtype in _TOLERANCE)
+    found = (_sample(op, dtype, signed=True) or _sample(op, dtype, signed=False) for dtype in _SAMPLE_DTYPES)
     return [each for each in found if each]
 
 
@@ -88,7 +95,7 @@ def _plain_operators() -> list[Operator]:
         if not op.arguments or str(op.schema.arguments[0].type) != "Tensor":
             return False
         tags = set(op.tags)
-        wanted = tags & {torch.Tag.pointwise, torch.Tag.reduction} or _base(op.name)[6:] in _UNTAGGED
+        wanted = tags & {torch.Tag.pointwise, torch.Tag.reduction} or _base(op.name).removeprefix("aten::") in _UNTAGGED
         return bool(wanted) and torch.Tag.nondeterministic_seeded not in tags
 
     return [op for op in every_operator() if op.name.startswith("aten::") and not op.schema.is_mutable and is_plain(op)]
@@ -145,10 +152,10 @@ def _compiled_problems(example: Example) -> Iterator[str]:
     outcome = example.on_chip(expected, compiled)
     if outcome.verdict == "differs" and example.on_chip(expected).verdict in ("differs", "numerics"):
         outcome = example.on_chip(example.trial().observe(example.arguments, "npu"), compiled)
-    if outcome.verdict in ("differs", "crashed"):
-        yield _complaint(
-            example, outcome, "differs from eager once compiled" if outcome.verdict == "differs" else "fails to compile"
-        )
+    if outcome.verdict == "differs":
+        yield _complaint(example, outcome, "differs from eager once compiled")
+    elif outcome.verdict == "crashed":
+        yield _complaint(example, outcome, "fails to compile")
 
 
 def _concerns(spy: Spy, example: Example) -> bool:

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from random import Random
 from typing import Any
 
 import hypothesis
 from hypothesis import strategies as st
-from hypothesis.errors import NoSuchExample
+from hypothesis.errors import Flaky, NoSuchExample
 
+from npu_emu import manager
 from npu_emu._startup import use
 from npu_emu.testing._outcome import Disagreement, Outcome, Verdict
-from npu_emu.testing._strategies import as_strategy, known_socs
+from npu_emu.testing._strategies import as_strategy
 from npu_emu.testing._trial import Trial
 
 _ALLOWABLE = ("refused", "numerics", "gap")
+_WAVERS = "The same input does not always disagree. Does the function draw random numbers, or keep state?"
 
 
 class _Search:
@@ -42,6 +44,19 @@ class _Search:
             self.failure = outcome  # hypothesis ends by running the smallest input again
         return self.failure is outcome
 
+    def run(self, inputs: st.SearchStrategy[tuple[Any, ...]], examples: int, seed: int) -> None:
+        phases = hypothesis.Phase.generate, hypothesis.Phase.shrink
+        options = hypothesis.settings(max_examples=examples, phases=phases, database=None, deadline=None)
+        try:
+            with use(self.soc):
+                hypothesis.find(inputs, self.fails, settings=options, random=Random(seed))
+        except NoSuchExample:
+            pass
+        except Flaky:
+            if self.failure is None:  # it is the strategy that wavers
+                raise
+            self.failure = replace(self.failure, detail=f"{self.failure.detail}\n{_WAVERS}")
+
 
 def check(
     function: Callable[..., Any],
@@ -64,9 +79,10 @@ def check(
     Returns how often each verdict was reached on each chip.
     """
     allowed = [allow] if isinstance(allow, str) else list(allow)
-    chips = known_socs() if socs is None else [socs] if isinstance(socs, str | os.PathLike) else list(socs)
-    for verdict in set(allowed).difference(_ALLOWABLE):
-        raise ValueError(f"allow takes {', '.join(map(repr, _ALLOWABLE))}, not {verdict!r}.")
+    chips = manager.catalog().names() if socs is None else [socs] if isinstance(socs, str | os.PathLike) else list(socs)
+    for verdict in allowed:
+        if verdict not in _ALLOWABLE:
+            raise ValueError(f"allow takes {', '.join(map(repr, _ALLOWABLE))}, not {verdict!r}.")
     if (rtol is None) != (atol is None):
         raise ValueError("Give both rtol and atol, or neither.")
     if not chips or examples < 1:
@@ -74,13 +90,10 @@ def check(
 
     name = getattr(function, "__name__", repr(function))
     inputs = st.tuples(*map(as_strategy, arguments))
-    phases = hypothesis.Phase.generate, hypothesis.Phase.shrink
-    options = hypothesis.settings(max_examples=examples, phases=phases, database=None, deadline=None)
     searches = [_Search(Trial(function, rtol, atol), os.fspath(chip), allowed) for chip in chips]
     # A switch of chip costs far more than a call, so each chip has a search of its own, from the same seed.
     for search in searches:
-        with use(search.soc), contextlib.suppress(NoSuchExample):
-            hypothesis.find(inputs, search.fails, settings=options, random=Random(seed))
+        search.run(inputs, examples, seed)
         if not search.verdicts:
             raise ValueError(
                 f"{name} raised on the CPU for every input, so nothing was compared."

@@ -50,17 +50,22 @@ class Outcome:
     findings: Sequence[Finding] = ()
 
     def __str__(self) -> str:
-        return f"{self.soc}: {self._account()}"
+        return f"{self.soc}: {_account(self)}"
 
-    def _account(self) -> str:
-        lines = [f"argument {number}: {describe(value)}" for number, value in enumerate(self.inputs)]
-        lines.append(self.detail)
-        for finding in self.findings:
-            if finding.kind in ("error", "numerics", "gap"):
-                lines.append(f"{finding.file}:{finding.line}: {finding.kind} in {finding.op}")
-                lines += [f"  {finding.message}"] * (finding.kind == "numerics")
-                lines += [f"  advice: {finding.advice}"] * bool(finding.advice)
-        return _HEADLINES[self.verdict] + "\n" + textwrap.indent("\n".join(lines), "  ")
+
+def _account(outcome: Outcome) -> str:
+    """What happened, without the chip's name."""
+    lines = [f"argument {number}: {describe(value)}" for number, value in enumerate(outcome.inputs)]
+    lines.append(outcome.detail)
+    for finding in outcome.findings:
+        if finding.kind not in ("error", "numerics", "gap"):
+            continue
+        lines.append(f"{finding.file}:{finding.line}: {finding.kind} in {finding.op}")
+        if finding.kind == "numerics":  # the message of the others is the error's
+            lines.append(f"  {finding.message}")
+        if finding.advice:
+            lines.append(f"  advice: {finding.advice}")
+    return _HEADLINES[outcome.verdict] + "\n" + textwrap.indent("\n".join(lines), "  ")
 
 
 class Disagreement(AssertionError):
@@ -74,7 +79,9 @@ class Disagreement(AssertionError):
         name, outcomes, clean = self.args
         alike: dict[str, list[str]] = {}
         for outcome in outcomes:
-            alike.setdefault(outcome._account(), []).append(outcome.soc)
+            alike.setdefault(_account(outcome), []).append(outcome.soc)
         parts = [f"{name} disagrees with the CPU on {len(outcomes)} of {len(outcomes) + len(clean)} chips."]
         parts += [f"{', '.join(socs)}: {account}" for account, socs in alike.items()]
-        return "\n\n".join(parts + [f"No disagreement was found on {', '.join(clean)}."] * bool(clean))
+        if clean:
+            parts.append(f"No disagreement was found on {', '.join(clean)}.")
+        return "\n\n".join(parts)

@@ -29,19 +29,16 @@ def as_strategy(value: _Value | st.SearchStrategy[_Value]) -> st.SearchStrategy[
     return value if isinstance(value, st.SearchStrategy) else st.just(value)
 
 
-def known_socs() -> list[str]:
-    return list(manager.catalog().names())
-
-
 def socs() -> st.SearchStrategy[str]:
     """The name of a chip, shipped or from an installed plugin, for `npu_emu.use`."""
-    return st.sampled_from(known_socs())
+    return st.sampled_from(manager.catalog().names())
 
 
 def dtypes(*kinds: str) -> st.SearchStrategy[torch.dtype]:
     """A dtype of the kinds `floating`, `integer` and `bool`, or of those named. `double` and `complex` are the rest."""
-    for kind in set(kinds) - _DTYPES.keys():
-        raise ValueError(f"Unknown kind of dtype {kind!r}. The kinds are {', '.join(_DTYPES)}.")
+    for kind in kinds:
+        if kind not in _DTYPES:
+            raise ValueError(f"Unknown kind of dtype {kind!r}. The kinds are {', '.join(_DTYPES)}.")
     return st.sampled_from([dtype for kind in kinds or ("floating", "integer", "bool") for dtype in _DTYPES[kind]])
 
 
@@ -96,7 +93,7 @@ def _ordinary_values(dtype: torch.dtype) -> st.SearchStrategy[Any]:
     if dtype.is_complex:
         part = _ordinary_values(dtype.to_real())
         return st.builds(complex, part, part)
-    whole = st.integers(-_ORDINARY * dtype.is_signed, _ORDINARY)
+    whole = st.integers(-_ORDINARY if dtype.is_signed else 0, _ORDINARY)
     if not dtype.is_floating_point:
         return whole
     return whole | st.integers(-_ORDINARY * 1000, _ORDINARY * 1000).map(lambda thousandths: thousandths / 1000)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -19,8 +20,26 @@ Observed = dict[str, Any]
 """What a call returned and what it left in its arguments, on the CPU, by the names that a report gives them."""
 
 
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The parts of a result, by name. torch's pytree does not look into dataclasses, or mappings other than dicts."""
+    for path, leaf in pytree.tree_leaves_with_path(value):
+        place = name + pytree.keystr(path)
+        if is_dataclass(leaf) and not isinstance(leaf, type):
+            for each in fields(leaf):
+                yield from _leaves(f"{place}.{each.name}", getattr(leaf, each.name))
+        elif isinstance(leaf, Mapping):
+            yield from _leaves(place, dict(leaf))
+        else:
+            yield place, leaf
+
+
 def _on_host(value: Any) -> Any:
-    return value.detach().cpu() if isinstance(value, torch.Tensor) else value
+    """NumPy's floating-point values become tensors, so that the tolerances apply to them."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().cpu()
+    if getattr(getattr(value, "dtype", None), "kind", None) in ("f", "c"):
+        return torch.tensor(value.copy(), device="cpu")  # the copy has no negative strides, which torch refuses
+    return value
 
 
 def _placed(value: Any, device: str) -> tuple[Any, torch.Tensor | None]:
@@ -46,6 +65,37 @@ def _saturates(expected: Observed) -> bool:
     return any(not each.double().isfinite().all() for each in dense if each.is_floating_point())
 
 
+def _judge_error(error: Exception, found: Sequence[findings.Finding]) -> tuple[Verdict, str]:
+    # One line of torch_npu's errors holds the time, which would tell equal failures apart.
+    lines = (line for line in str(error).splitlines() if not line.startswith("[ERROR] "))
+    detail = f"{type(error).__name__}: " + "\n".join(lines)
+    if isinstance(error, NotEmulatedError):
+        return "gap", detail
+    is_refusal = any(each.kind in ("error", "memory") and each.message in detail for each in found)
+    return "refused" if is_refusal else "crashed", detail
+
+
+def _judge_difference(difference: str, expected: Observed, found: Sequence[findings.Finding]) -> tuple[Verdict, str]:
+    if not difference:
+        return "agrees", ""
+    if any(each.kind == "numerics" for each in found):
+        return "numerics", difference
+    if _saturates(expected):
+        return "numerics", f"{difference}\nThis chip saturates an inf or a nan wherever it computes with one."
+    return "differs", difference
+
+
+@contextmanager
+def _refusals_raised() -> Iterator[None]:
+    """Under `npu-emu check` a refused call would give the host's result, and so seem to agree."""
+    sessions.start()  # a start would set `keep_going` anew
+    before, findings.keep_going = findings.keep_going, False
+    try:
+        yield
+    finally:
+        findings.keep_going = before
+
+
 @dataclass(frozen=True)
 class Trial:
     function: Callable[..., Any]
@@ -56,36 +106,20 @@ class Trial:
         leaves, structure = pytree.tree_flatten_with_path(inputs)
         placed = [_placed(leaf, device) for _, leaf in leaves]
         result = self.function(*pytree.tree_unflatten([value for value, _ in placed], structure))
-        observed = {f"result{pytree.keystr(path)}": leaf for path, leaf in pytree.tree_leaves_with_path(result)}
+        observed = dict(_leaves("result", result))
         for (path, _), (_, storage) in zip(leaves, placed, strict=True):
             if storage is not None:
                 observed[f"storage of arguments{pytree.keystr(path)} afterwards"] = storage
         return {name: _on_host(value) for name, value in observed.items()}
 
     def on_chip(self, soc: str, inputs: tuple[Any, ...], expected: Observed) -> Outcome:
-        verdict: Verdict
-        with findings.record() as found:
+        with _refusals_raised(), findings.record() as found:
             try:
                 observed = self.observe(inputs, "npu")
             except Exception as error:
-                # The last line of torch_npu's errors holds the time, which would tell equal failures apart.
-                lines = (line for line in str(error).splitlines() if not line.startswith("[ERROR] "))
-                detail = f"{type(error).__name__}: " + "\n".join(lines)
-                refused = any(each.kind == "error" and each.message in detail for each in found)
-                verdict = "gap" if isinstance(error, NotEmulatedError) else "refused" if refused else "crashed"
-                return Outcome(soc=soc, inputs=inputs, verdict=verdict, detail=detail, findings=found)
-        detail = self._difference(observed, expected)
-        if not detail:
-            verdict = "agrees"
-        elif any(each.kind == "numerics" for each in found):
-            verdict = "numerics"
-        elif _saturates(expected):
-            verdict, detail = (
-                "numerics",
-                f"{detail}\nThis chip saturates an inf or a nan wherever it computes with one.",
-            )
-        else:
-            verdict = "differs"
+                verdict, detail = _judge_error(error, found)
+            else:
+                verdict, detail = _judge_difference(self._difference(observed, expected), expected, found)
         return Outcome(soc=soc, inputs=inputs, verdict=verdict, detail=detail, findings=found)
 
     def _difference(self, observed: Observed, expected: Observed) -> str:
@@ -113,5 +147,12 @@ class Trial:
 
 
 def _equal(got: Any, wanted: Any) -> bool:
-    same = got == wanted
-    return bool(same.all() if hasattr(same, "all") else same)  # a NumPy array answers element by element
+    is_opaque = type(wanted).__eq__ is object.__eq__ and type(wanted).__repr__ is object.__repr__
+    if is_opaque and got is not wanted:
+        raise TypeError(
+            f"The function returned a {type(wanted).__name__}, which cannot be compared. "
+            "Return tensors and numbers, or lists, dicts and dataclasses of them."
+        )
+    if hasattr(wanted, "shape"):  # a NumPy array answers element by element, and would broadcast
+        return got.shape == wanted.shape and bool((got == wanted).all())
+    return bool(got == wanted)

@@ -179,7 +179,7 @@ def test_the_shipped_profiles_conform(soc):
     [
         ("vector_cores: 4", "key 'vector_cores' has no source"),
         ("vector_core: 4", "Did you mean 'vector_cores'"),
-        ("native_operators: [fmax.Out]", "no overload is named 'fmax.Out'"),
+        ("native_operators: [fmax.Out]", "no overload is named 'aten::fmax.Out'"),
         ("dtype_family: 310X", "the dtype table has only"),
         ("dvm: true\nunified_buffer: 512", "leaves nothing of 'unified_buffer'"),
         ("kernel_table: mine.yaml", "the table has no column"),
@@ -195,7 +195,7 @@ def test_a_bad_profile_is_caught(tmp_path, lines, message):
     ("lines", "message"),
     [
         ("aliases: [ascend910b]", "'ascend910b' is already taken"),
-        ("aliases: [ascenda2]", "'ascenda2' leads to ascend910b"),
+        ("aliases: [ascenda2]", "'ascenda2' is already taken"),
         ("variants: {Mine1: {}, Mine2: {devices: 99}}", "99 is more than 'max_devices'"),
     ],
 )

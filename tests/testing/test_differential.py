@@ -1,13 +1,16 @@
 """npu_emu.testing.check finds disagreements, tells their kinds apart and shrinks them."""
 
+import itertools
 import pickle
+from collections import UserDict
+from dataclasses import make_dataclass
 
 import pytest
 import torch
 from hypothesis import strategies as st
 
 import npu_emu
-from npu_emu import testing
+from npu_emu import findings, testing
 from support import CHIPS
 
 FLOATS = testing.tensors(torch.float32, edges=False)
@@ -92,6 +95,43 @@ def test_tolerances_apply_to_floats_only():
 
     assert testing.check(off_by_one, torch.ones(1), socs="910b", rtol=0, atol=1) == {"910b": {"agrees": 1}}
     assert failure(off_by_one, torch.ones(1, dtype=torch.int64), rtol=0, atol=1).outcomes["910b"].verdict == "differs"
+
+
+@pytest.mark.parametrize(
+    "wrap", [make_dataclass("Result", ["x"]), lambda x: UserDict(x=x), lambda x: x.cpu().numpy()[::-1]]
+)
+def test_tolerances_reach_into_dataclasses_mappings_and_arrays(wrap):
+    def function(x, error):
+        return wrap(x + error * x.is_npu)
+
+    x = torch.tensor([1, torch.nan])
+    assert testing.check(function, x, 1e-6, socs="910b") == {"910b": {"agrees": 1}}
+    assert failure(function, x, 1e-2).outcomes["910b"].verdict == "differs"
+
+
+def test_a_result_that_cannot_be_compared_is_no_disagreement():
+    with pytest.raises(TypeError, match="object, which cannot be compared"):
+        testing.check(object, socs="910b")
+    assert failure(lambda x: torch.half if x.is_npu else x.dtype, torch.ones(1)).outcomes["910b"].verdict == "differs"
+
+
+def test_a_disagreement_that_does_not_repeat_is_still_reported():
+    calls = itertools.count()
+    error = failure(lambda x: x + (x.is_npu and next(calls) == 0), FLOATS)
+    assert "does not always disagree" in error.outcomes["910b"].detail
+
+
+def test_running_out_of_memory_is_a_refusal():
+    def large(x):
+        return x.new_empty(2**40 if x.is_npu else 1).dim()
+
+    assert testing.check(large, torch.ones(1), socs="910b", allow="refused") == {"910b": {"refused": 1}}
+
+
+def test_a_refusal_counts_where_the_run_keeps_going(monkeypatch):
+    monkeypatch.setattr(findings, "keep_going", True)
+    assert failure(torch.abs, torch.ones([1] * 9)).outcomes["910b"].verdict == "refused"
+    assert findings.keep_going
 
 
 def test_a_function_that_never_works_does_not_pass():

@@ -30,8 +30,9 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.dequantize()
     elif tensor.layout != torch.strided:
         tensor = tensor.to_dense()
-    exact = not tensor.is_floating_point()
-    return tensor.to(torch.complex128 if tensor.is_complex() else torch.int64 if exact else torch.float64)
+    if tensor.is_complex():
+        return tensor.to(torch.complex128)
+    return tensor.to(torch.float64 if tensor.is_floating_point() else torch.int64)
 
 
 def largest_difference(x: torch.Tensor, y: torch.Tensor, *, allow_inf: bool = False) -> float:
@@ -82,7 +83,10 @@ class Absolute:
         return None if abs(x - y) <= self.precision else f"{x} and {y} differ by more than {self.precision}"
 
     def _tensors(self, x: torch.Tensor, y: torch.Tensor) -> str | None:
-        for name in ("shape", "is_sparse", "is_quantized", *["dtype"] * (self.exact_dtype or x.is_quantized)):
+        names = ["shape", "is_sparse", "is_quantized"]
+        if self.exact_dtype or x.is_quantized:
+            names.append("dtype")
+        for name in names:
             if getattr(x, name) != getattr(y, name):
                 return f"{name}: {getattr(x, name)} != {getattr(y, name)}"
         difference = largest_difference(x, y, allow_inf=self.allow_inf)

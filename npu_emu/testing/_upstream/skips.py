@@ -15,8 +15,8 @@ from npu_emu.core import session as sessions
 
 Test = Callable[..., Any]
 
-# How upstream's tests abbreviate a device name: Ascend910_9391 is Ascend910_93 and Ascend910B1 is Ascend910B.
-_ABBREVIATION = re.compile(r"Ascend910_.{0,2}|Ascend950|.{0,10}")
+# Upstream's tests name a chip by its number and its series, which is a single letter or two digits after an underscore.
+_ABBREVIATION = re.compile(r"\D*\d*(?:_\d\d|[A-Z](?![A-Z]))?")
 
 
 def _skipping(test: Test, reason: Callable[[], str | None]) -> Test:
