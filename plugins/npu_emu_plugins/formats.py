@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cache, partial
 
 from npu_emu.api import Call, Check, ErrorCode, Operator, Profile, Rule, Settings, error_suffix, hookimpl, read_table
@@ -77,8 +78,15 @@ def _noting(message: str, profile: Profile) -> Check:
     )
 
 
-def _base_formats_only(op: Operator, profile: Profile) -> Check | None:
-    name = op.name.removeprefix("aten::")
+def _judge_if_copied(clone: Check, call: Call) -> None:
+    if not call["self"].is_contiguous(memory_format=call["memory_format"]):
+        clone.judge(call)
+
+
+def _base_formats_only(name: str, profile: Profile) -> Check | None:
+    if name == "contiguous":  # it clones a tensor that is not
+        clone = _base_formats_only("clone", profile)
+        return clone and replace(clone, judge=partial(_judge_if_copied, clone))
     if name == "copy_":
         return None if profile.legacy_kernels else _COPY
     row = read_table(profile.format_table, "op").get((name,))
@@ -101,5 +109,5 @@ def npu_op_constraints(op: Operator, profile: Profile, settings: Settings) -> Ru
         return None
     if op.name in _FACTORIES and settings.jit_compile:
         return Rule(checks={"jit_complex": _no_complex()})
-    check = _base_formats_only(op, profile)
+    check = _base_formats_only(op.name.removeprefix("aten::"), profile)
     return Rule(checks={"internal_format": check}) if check else None

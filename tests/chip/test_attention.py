@@ -8,7 +8,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import npu_emu
-from npu_emu.core import session
 from support import CHIPS, kinds
 
 LENGTH = 48
@@ -169,7 +168,7 @@ def test_a_float_mask_or_a_missing_dimension_means_the_math_path():
 
 @pytest.mark.parametrize("compatible", [False, True])
 def test_only_the_compatible_kernel_heeds_sdpa_kernel_and_stops_at_256(compatible):
-    session.current().change(compatible_impl=compatible)
+    torch.npu.use_compatible_impl(compatible)
     assert not keeps_scores(inputs(width=256))
     assert keeps_scores(inputs(width=260)) == compatible
     with sdpa_kernel(SDPBackend.MATH):

@@ -165,6 +165,9 @@ def test_operators_refuse_an_internal_format_by_their_kernels(chip, tmp_path):
             return
         with pytest.raises(RuntimeError, match="only support aclnn operator, and current operator add do not"):
             x + 1
+        assert torch.ops.aten.contiguous(x).data_ptr() == x.data_ptr()
+        with pytest.raises(RuntimeError, match="only support aclnn operator, and current operator .*clone do not"):
+            x.t().contiguous()
         with pytest.raises(RuntimeError, match="only device-to-host copies"):
             x.copy_(values)
 

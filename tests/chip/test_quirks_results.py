@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import npu_emu
-from npu_emu.core import session
 from support import CHIPS, kinds
 
 
@@ -27,7 +26,7 @@ def test_max_pool2d_gives_a_mask_or_int32_indices(chip, compatible):
     x = torch.randn(2, 3, 10, 10)
     expected = functional.max_pool2d(x, 2, return_indices=True)[1].int()
     with npu_emu.use(chip):
-        session.current().change(compatible_impl=compatible)
+        torch.npu.use_compatible_impl(compatible)
         pooled, indices = functional.max_pool2d(x.npu(), 2, return_indices=True)
         if compatible or chip == "ascend950":
             torch.testing.assert_close(indices.cpu(), expected)
