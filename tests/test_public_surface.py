@@ -8,13 +8,15 @@ import dataclasses
 import enum
 import inspect
 import re
-from importlib import import_module
+from importlib import import_module, metadata
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 
-from npu_emu import hookspecs
+from npu_emu import findings, hookspecs, rules
 from npu_emu.cli.main import _parser
+from npu_emu.testing import _pytest
 
 ROOT = Path(__file__).parents[1]
 MODULES = ("npu_emu", "npu_emu.api", "npu_emu.compiler", "npu_emu.testing")
@@ -76,8 +78,23 @@ def _variables():
     return (f"variable {name}" for name in re.findall(r'"(NPU_EMU_[A-Z_]+|NPU_SOC)"', source))
 
 
+def _pytest_names():
+    source = inspect.getsource(_pytest)
+    yield from (f"pytest {name}" for name in re.findall(r'add(?:option|ini)\(\s*"([\w-]+)"', source))
+    yield from (f"pytest marker {name}" for name in _pytest.MARKERS)
+
+
+def _words():
+    """Those that users and plugins spell out."""
+    yield from (f"finding kind {kind}" for kind in get_args(findings.Kind))
+    yield from (f"runtime event {kind}" for kind in rules.EVENT_KINDS)
+    yield from (
+        f"plugin {point.name}" for point in metadata.distribution("npu-emu").entry_points.select(group="npu_emu")
+    )
+
+
 def surface():
-    return sorted({*_names(), *_hooks(), *_commands(), *_variables()})
+    return sorted({*_names(), *_hooks(), *_commands(), *_variables(), *_pytest_names(), *_words()})
 
 
 def test_the_public_surface_is_the_pinned_one():
