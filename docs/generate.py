@@ -2,27 +2,42 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import get_args, get_type_hints
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
 
 import npu_emu
-from npu_emu import _startup, hookspecs
+from npu_emu import _startup, api, hookspecs
 from npu_emu.cli.socs import differing_keys, shown
 from npu_emu.core import dispatcher, operators, session
 from npu_emu.ops import custom
 from npu_emu.ops.fused.registry import OPERATORS
 from npu_emu.soc.loader import Catalog
-from npu_emu.soc.profile import Facts, Profile
+from npu_emu.soc.profile import Facts, OperatorName, Profile, Size, Version
 
 DOCS = Path(__file__).parent
 CHIPS = ("ascend910b", "ascend310b", "ascend910_9391", "ascend950")
 MARK = "<!-- Everything below is written by docs/generate.py. -->\n"
+
+_VALUES = (
+    *("Profile", "Settings", "Operator", "Rule", "Check", "Call"),
+    *("Mixing", "Arithmetic", "ByShape", "GuardRule", "RuntimeEvent"),
+)
+_KINDS_IN_WORDS = {
+    bool: "`true`, `false`",
+    int: "number",
+    str: "text",
+    Path: "path",
+    Size: "size",
+    Version: "version",
+    OperatorName: "overload",
+}
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -30,24 +45,58 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "".join("| " + " | ".join(str(cell).replace("|", "\\|") for cell in line) + " |\n" for line in lines)
 
 
+def _kind_in_words(kind: Any) -> str:
+    """What a profile key takes."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return _kind_in_words(arguments[0])
+    if origin is Literal:
+        return ", ".join(f"`{word}`" for word in arguments)
+    if origin is tuple:
+        return f"list of {_kind_in_words(arguments[0])}s"
+    if origin is dict:
+        return "mapping"
+    if arguments:  # optional
+        return f"{_kind_in_words(arguments[0])} or `null`"
+    return _KINDS_IN_WORDS[kind]
+
+
+def _profile_keys() -> str:
+    rows = []
+    for field in msgspec.structs.fields(Facts):
+        about = [meta.description for meta in get_args(field.type) if isinstance(meta, msgspec.Meta)]
+        takes = _kind_in_words(field.type) + ("" if field.required else "; optional")
+        rows.append((f"`{field.name}`", takes, " ".join(filter(None, about))))
+    return _table(("Key", "Takes", "Meaning"), rows)
+
+
+def _members(kind: type) -> Iterator[tuple[str, str]]:
+    """Each public field, property and method with its docstring. Only the source holds that of a field."""
+    definition = ast.parse(inspect.getsource(kind)).body[0]
+    assert isinstance(definition, ast.ClassDef)
+    for node, following in zip(definition.body, [*definition.body[1:], None], strict=True):
+        if isinstance(node, ast.FunctionDef):
+            name, text = node.name, ast.get_docstring(node)
+            if not node.decorator_list:
+                name += f"({', '.join(list(inspect.signature(getattr(kind, name)).parameters)[1:])})"
+        elif isinstance(node, ast.AnnAssign) and isinstance(following, ast.Expr):
+            name, text = ast.unparse(node.target), ast.literal_eval(following.value)
+        else:
+            continue
+        if text and not name.startswith("_"):
+            yield f"`{name}`", " ".join(text.split())
+
+
 def _reference() -> str:
-    hints = get_type_hints(Facts, include_extras=True)
-    about = {
-        key: " ".join(
-            meta.description for meta in get_args(hint) if isinstance(meta, msgspec.Meta) and meta.description
-        )
-        for key, hint in hints.items()
-    }
-    hooks = [(name, hook) for name, hook in vars(hookspecs).items() if name.startswith("npu_")]
-    return (
-        "\n## Profile keys\n\n"
-        + _table(("Key", "Meaning"), ((f"`{key}`", text) for key, text in about.items()))
-        + "\n## Hooks\n"
-        + "".join(
-            f"\n### `{name}({', '.join(inspect.signature(hook).parameters)})`\n\n{inspect.getdoc(hook)}\n"
-            for name, hook in hooks
-        )
-    )
+    parts = ["\n## Profile keys\n\n", _profile_keys(), "\n## Hooks\n"]
+    for name, hook in vars(hookspecs).items():
+        if name.startswith("npu_"):
+            parts.append(f"\n### `{name}({', '.join(inspect.signature(hook).parameters)})`\n\n{inspect.getdoc(hook)}\n")
+    parts.append("\n## What hooks take and return\n")
+    for name in _VALUES:
+        kind = getattr(api, name)
+        parts.append(f"\n### `{name}`\n\n{inspect.getdoc(kind)}\n\n{_table(('Member', 'Meaning'), _members(kind))}")
+    return "".join(parts)
 
 
 def _census() -> Counter[str]:
@@ -73,6 +122,16 @@ def _census() -> Counter[str]:
     return counts
 
 
+def _confidence(profile: Profile, key: str) -> str:
+    return profile.evidence[key].confidence if key in profile.evidence else "source"
+
+
+def _cell(profile: Profile, key: str) -> str:
+    value, confidence = getattr(profile, key), _confidence(profile, key)
+    text = f"{len(value)} operators" if isinstance(value, tuple | dict) and len(value) > 1 else shown(profile, key)
+    return text if confidence == "source" else f"{text} ({confidence})"
+
+
 def _fidelity() -> str:
     profiles = [Catalog().load(chip) for chip in CHIPS]
     censuses = []
@@ -80,20 +139,18 @@ def _fidelity() -> str:
         with npu_emu.use(chip):
             censuses.append(_census())
 
-    def cell(profile: Profile, key: str) -> str:
-        confidence = profile.evidence[key].confidence if key in profile.evidence else "source"
-        value = getattr(profile, key)
-        text = f"{len(value)} operators" if isinstance(value, tuple | dict) and len(value) > 1 else shown(profile, key)
-        return text + ("" if confidence == "source" else f" ({confidence})")
-
-    doubtful = [key for key in Facts.__struct_fields__ if any(cell(each, key).endswith(")") for each in profiles)]
-    keys = [key for key in Facts.__struct_fields__ if key in differing_keys(profiles) or key in doubtful]
+    differing = differing_keys(profiles)
+    keys = [
+        key
+        for key in Facts.__struct_fields__
+        if key in differing or any(_confidence(each, key) != "source" for each in profiles)
+    ]
     return (
         "\n## Operators by chip\n\n"
         + _table(("", *CHIPS), ((row, *(census[row] for census in censuses)) for row in censuses[0]))
         + "\n## Facts that differ, or that no source states\n\n"
         + "A value without a note is stated in its source. [The reference](reference.md) explains the keys.\n\n"
-        + _table(("Key", *CHIPS), ((f"`{key}`", *(cell(each, key) for each in profiles)) for key in keys))
+        + _table(("Key", *CHIPS), ((f"`{key}`", *(_cell(each, key) for each in profiles)) for key in keys))
     )
 
 

@@ -53,17 +53,21 @@ class Settings:
 
     @property
     def jit_compile(self) -> bool:
+        """`torch.npu.set_compile_mode(jit_compile=...)`."""
         return self.options.get("jitCompile") == "enable"
 
     @property
     def conv_hf32(self) -> bool:
+        """`torch.npu.conv.allow_hf32`."""
         return self.options.get("ALLOW_CONV_HF32") != "disable"
 
     @property
     def matmul_hf32(self) -> bool:
+        """`torch.npu.matmul.allow_hf32`."""
         return self.options.get("ALLOW_MATMUL_HF32") == "enable"
 
     def allows_internal_formats(self, profile: Profile) -> bool:
+        """`torch.npu.config.allow_internal_format`, or the chip's default."""
         chosen = self.options.get("ALLOW_INTERNAL_FORMAT")
         return chosen != "disable" if chosen else profile.internal_formats == "on"
 
@@ -114,8 +118,10 @@ def cache_dir() -> Path:
     if chosen := _variable("NPU_EMU_CACHE_DIR"):
         return Path(os.path.expanduser(chosen)).absolute()
     # The XDG specification ignores a relative path, and `~` stays as it is for a user without a home.
-    homes = filter(os.path.isabs, (_variable("XDG_CACHE_HOME"), os.path.expanduser("~/.cache")))
-    return Path(home, "npu-emu") if (home := next(homes, None)) else spare_cache_dir()
+    for home in _variable("XDG_CACHE_HOME"), os.path.expanduser("~/.cache"):
+        if os.path.isabs(home):
+            return Path(home, "npu-emu")
+    return spare_cache_dir()
 
 
 def spare_cache_dir() -> Path:

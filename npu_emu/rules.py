@@ -49,16 +49,20 @@ class Operator:
     name: str
     """Such as `aten::add.Tensor`."""
     layout: Layout
+    """`dense`, `sparse_coo`, `sparse_csr`, `quantized` or `nested`."""
     schema: torch.FunctionSchema = field(compare=False)
+    """torch's own description of the arguments and results."""
     composite: bool = field(compare=False)
     """Whether torch can express it by other operators."""
 
     @property
     def arguments(self) -> list[str]:
+        """The arguments' names."""
         return [argument.name for argument in self.schema.arguments]
 
     @property
     def tags(self) -> Collection[torch.Tag]:
+        """Such as `torch.Tag.pointwise`."""
         found = sys.modules["torch"]._C._get_operation_overload(self.schema.name, self.schema.overload_name)
         return found[2] if found else ()
 
@@ -68,7 +72,9 @@ class Call:
     """One call of an operator, as a check sees it. `call["self"]` is the argument of that name."""
 
     op: Operator
+    """The overload that is called."""
     arguments: Mapping[str, Any]
+    """By their names in the schema, defaults filled in."""
     warn: Callable[[str], None]
     """Prints one of torch_npu's C++ warnings: once, on stderr."""
     _evidence: Check | Rule
@@ -89,7 +95,7 @@ class Call:
                     yield name, item
 
     def note(self, kind: Kind, message: str, advice: str | None = None) -> None:
-        """Leave a finding, with the evidence of the check that is running."""
+        """Leave a finding, with the source and the confidence of the check that is running."""
         if kind not in _KINDS:
             raise ValueError(f"a finding's kind is one of {', '.join(_KINDS)}, not {kind!r}")
         if not findings.listening():
@@ -159,6 +165,7 @@ class Mixing:
     """Arguments that the call writes to. Such a tensor is no scalar operand, even if it has no dimensions."""
 
     def allows(self, argument: str, tensor: torch.Tensor) -> bool:
+        """Whether this tensor may stay where it is, as that argument."""
         if argument in self.written:
             return False
         return tensor.is_cpu and (argument in self.host_arguments or (self.host_scalars and tensor.dim() == 0))
@@ -169,21 +176,26 @@ class Check:
     """A look at a call's arguments.
 
     `judge` may refuse the call, leave a finding, or return a kernel to run in place of the usual one. It runs for
-    every call unless one of the `when_` conditions is given. Those are tested natively, so other calls cost nothing.
+    every call unless `when_` conditions are given, and then when any one holds. They are tested natively, so other
+    calls cost nothing.
     """
 
     judge: Callable[[Call], Kernel | None]
+    """Takes the `Call`."""
     summary: str = ""
     """One line for `npu-emu explain`."""
 
     _: KW_ONLY
     when_outside: Mapping[str, Collection[Any]] | None = None
-    """Argument name to its unremarkable dtypes or memory formats. A tensor counts by its dtype, and only on the npu."""
+    """When a named argument has none of the dtypes or memory formats listed for it. CPU tensors do not count."""
     when_rank_above: int | None = None
+    """When an npu tensor has more dimensions than this."""
     when_mixed: Mixing | None = None
     """When tensors are on different devices in a way that this does not allow."""
     when_internal_format: bool = False
+    """When a tensor is in an internal format, such as FRACTAL_NZ."""
     when_host_generator: bool = False
+    """When the call is given a CPU generator."""
     when_non_finite: bool = False
     """After the operator has run, when a result holds an inf or a nan; no other condition then counts.
 
@@ -201,8 +213,11 @@ class Check:
     """For a finding about the operator itself, whatever the call: judge only the first call that a listener sees."""
 
     source: str | None = None
+    """Where this is known from. Findings quote it."""
     confidence: Confidence | None = None
+    """`source` if the source states it, `inferred`, or `unknown`."""
     advice: str | None = None
+    """What a user can do about a finding."""
     plugin: str | None = None
     """Filled in by the core."""
 
@@ -232,7 +247,10 @@ class Rule:
     """What a chip does with an operator. A field left at `None` is left to other plugins."""
 
     where: Literal["device", "cpu", "nowhere", "pieces"] | None = None
-    """On the chip, on the CPU as a fallback, not at all, or as the operators that torch composes it of."""
+    """`device`; `cpu` as a fallback; `nowhere`; or `pieces`, as the operators that torch composes it of.
+
+    Only `npu_fallback_policy` decides this.
+    """
     warning: str | None = None
     """Printed the first time that the operator runs."""
     refusal: Callable[[], Exception] | None = None
@@ -243,6 +261,7 @@ class Rule:
     kernel: Kernel | None = None
     """Computes the result in place of torch's CPU kernel."""
     arithmetic: Arithmetic | None = None
+    """For a matrix product or a convolution: how its factors are rounded."""
     synchronizes: bool | None = None
     """Whether the host waits for the stream, as it must to learn a value or a size."""
     host_results: Collection[int] | None = None
@@ -253,8 +272,11 @@ class Rule:
     summary: str | None = None
     """One line for `npu-emu explain`, about the kernel or the arithmetic."""
     source: str | None = None
+    """Where this is known from. Findings quote it."""
     confidence: Confidence | None = None
+    """`source` if the source states it, `inferred`, or `unknown`."""
     advice: str | None = None
+    """What a user can do about a finding."""
     plugin: str | None = None
     """Filled in by the core."""
 
@@ -285,7 +307,9 @@ class RuntimeEvent:
     """A step that the device guard is about to take, or for `restore_` and `destroy_` kinds has taken."""
 
     kind: EventKind
+    """Such as `set_device`, `record_event` or `synchronize_stream`."""
     device: int
+    """The device's index."""
     stream: int | None = None
     """The stream's id on that device; 0 is the default stream."""
     event: int | None = None
@@ -297,7 +321,9 @@ class GuardRule:
     """How devices, streams and events behave. A field left at `None` is left to other plugins."""
 
     device_count: int | None = None
+    """What `torch.npu.device_count()` returns."""
     streams_per_pool: int | None = None
+    """How many streams of one priority are handed out before the first comes again."""
     priorities: Sequence[int] | None = None
     """Stream priorities from lowest to highest, each with a pool. Others are clamped."""
     invalid_device: Callable[[int], Exception] | None = None

@@ -52,6 +52,7 @@ class Version(str):
         return cls(value)
 
     def at_least(self, other: str) -> bool:
+        """In CANN's order of releases. `<` would compare them as text."""
         return _version_key(self) >= _version_key(other)
 
 
@@ -60,7 +61,8 @@ def _version_key(version: str) -> tuple[int, ...]:
     major, minor, third, *rest = [*version.upper().split("."), "0"]
     stage = 0 if third.startswith("T") else 1 if third.startswith("RC") else 2
     number = int(re.sub(r"\D", "", third) or 0)
-    return int(major), int(minor), stage, number, not any(part.startswith(("ALPHA", "BETA")) for part in rest)
+    released = not any(part.startswith(("ALPHA", "BETA")) for part in rest)
+    return int(major), int(minor), stage, number, released
 
 
 class OperatorName(str):
@@ -233,13 +235,18 @@ class Facts(Struct, frozen=True, kw_only=True):
 
 
 class Profile(Facts, frozen=True, kw_only=True):
-    """A chip: its facts, and where each comes from."""
+    """A chip. Each profile key is an attribute, and so are these."""
 
     name: str
+    """Such as `ascend910b`, whichever variant this is."""
     file: Path
+    """The YAML file."""
     aliases: tuple[str, ...]
+    """Its short forms."""
     variants: tuple[str, ...]
+    """The device names of all its variants."""
     evidence: dict[str, Evidence]
+    """The `source` and `confidence` of each key that a file gives."""
 
     def __hash__(self) -> int:
         """So that a plugin can cache by profile, though some facts are mappings."""

@@ -39,7 +39,8 @@ def _cells(path: Path) -> list[list[str]]:
 
 @cache
 def _table(path: Path) -> tuple[list[str], tuple[Row, ...]]:
-    header, *body = _cells(path) or [[]]
+    titles, *body = _cells(path) or [[]]
+    header = [title.lower() for title in titles]
     blanks = [""] * len(header)  # a row may leave its last cells out
     return header, tuple(dict(zip(header, cells + blanks, strict=False)) for cells in body)
 
@@ -54,7 +55,10 @@ def rows(path: Path, *required: str) -> tuple[Row, ...]:
 
 @cache
 def index(path: str | os.PathLike[str], *columns: str) -> Mapping[tuple[str, ...], Row]:
-    """The rows of a tab-separated table by their values in `columns`. Each file is read once in a process."""
+    """The rows of a tab-separated table by their values in `columns`. Each file is read once in a process.
+
+    Column names are in lower case.
+    """
     return {tuple(row[column] for column in columns): row for row in rows(Path(path), *columns)}
 
 

@@ -160,7 +160,7 @@ def test_tables_as_people_save_them(write):
     text = "# ours\nop\twhere\n\nsin\tcpu\n"
     for number, content in enumerate([text.encode("utf-8-sig"), text.replace("\n", "\r\n"), text.replace("\n", "\r")]):
         assert tables.rows(write(content, f"{number}.tsv"), "op") == ({"op": "sin", "where": "cpu"},)
-    from_a_spreadsheet = '"# ours, for now"\t\r\nop \twhere\r\n\t\r\nsin\t"cpu,npu"\r\ncos\r\n'
+    from_a_spreadsheet = '"# ours, for now"\t\r\nOp \twhere\r\n\t\r\nsin\t"cpu,npu"\r\ncos\r\n'
     assert tables.rows(write(from_a_spreadsheet, "sheet.tsv"), "op") == (
         {"op": "sin", "where": "cpu,npu"},
         {"op": "cos", "where": ""},
