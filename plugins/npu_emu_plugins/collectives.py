@@ -6,13 +6,12 @@ A collective is judged as its `c10d` operator. Lists of tensors are flat, and `r
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from npu_emu.api import Call, Check, ErrorCode, Operator, Profile, Rule, Settings, error_suffix, hookimpl, read_table
+from npu_emu.api import Call, Check, ErrorCode, Fact, Operator, Profile, Rule, Settings, error_suffix, hookimpl
 from npu_emu_plugins._dtypes import parse_dtype
 
 _GROUP = "Ascend/pytorch: torch_npu/csrc/distributed/ProcessGroupHCCL.cpp"
@@ -50,33 +49,11 @@ _COLLECTIVES = {
 }
 _PRINTED_NAMES = {torch.bool: "at::kByte/at::kBool", torch.uint8: "at::kByte/at::kBool", torch.float64: "at::kDouble"}
 _SCALABLE = (torch.float16, torch.float32, torch.bfloat16, torch.float64)
-_UNEVEN_WARNINGS = {
-    "all_gather": "The current allgather operator has a defect in handling different tensor shape, the work event "
-    "forces a wait operation, and the allgather wait on the python side would be fake",
-    "reduce_scatter": "The current reduce_scatter operator has a defect in handling different tensor shape,the work "
-    "event forces a wait operation in c++ side, and the reduce_scatter wait on the python side would be fake",
-}
+_BASE_FORMATS = {0, 1, 2, 30}  # ACL's codes for NCHW, NHWC, ND and NCDHW
 
 
-class _Fact(NamedTuple):
-    value: str
-    confidence: Any
-    source: str
-
-
-@cache
-def _facts(table: Path, family: str) -> dict[str, _Fact]:
-    rows = read_table(table, "fact", "families", "value", "confidence", "source")
-    return {
-        name: _Fact(*rest)
-        for wanted in ("*", family)
-        for name, families, *rest in rows
-        if wanted in families.split(",")
-    }
-
-
-def _dtypes(fact: _Fact) -> set[torch.dtype]:
-    return {parse_dtype(name, "the table of collectives") for name in fact.value.split(",") if name}
+def _dtypes(fact: Fact) -> set[torch.dtype]:
+    return {parse_dtype(name, "the table of collectives") for name in fact.items}
 
 
 def _error(message: str, code: ErrorCode = ErrorCode.NOT_SUPPORT) -> Exception:
@@ -114,9 +91,6 @@ def _check_offsets(call: Call) -> None:
             call.refuse(_error("For a tensor of internal format, it's storage_offset must be 0"))
 
 
-_BASE_FORMATS = {0, 1, 2, 30}  # NCHW, NHWC, ND and NCDHW
-
-
 def _check_devices(call: Call) -> None:
     if len({tensor.device for name, tensor in call.tensors() if name != "factor"}) > 1:
         call.refuse(_error("Tensors must be on same NPU device", ErrorCode.TYPE))
@@ -147,7 +121,7 @@ def _check_reduced(taken: set[torch.dtype], has_uneven_form: bool, call: Call) -
         call.refuse(_error(f"HCCL {function}: Unsupported data type {printed}"))
 
 
-def _lacks(call: Call, fact: _Fact, what: str) -> None:
+def _lacks(call: Call, fact: Fact, what: str) -> None:
     """HCCL's documentation rules it out. No device log gives the status code, so the error names none."""
     function = _COLLECTIVES[call.op.name].function
     if fact.confidence == "source":
@@ -156,14 +130,15 @@ def _lacks(call: Call, fact: _Fact, what: str) -> None:
         call.note("unverified", f"On other chips {function} does not support {what}.")
 
 
-def _check_moved(fact: _Fact, unlisted: set[torch.dtype], call: Call) -> None:
+def _check_moved(fact: Fact, unlisted: set[torch.dtype], call: Call) -> None:
     for dtype in unlisted.intersection(_dtypes_in(call)):
         _lacks(call, fact, str(dtype))
 
 
-def _check_product(fact: _Fact, call: Call) -> None:
-    for dtype in _dtypes(fact).intersection(_dtypes_in(call)) if call["reduce_op"] == "PRODUCT" else ():
-        _lacks(call, fact, f"PRODUCT of {dtype}")
+def _check_product(fact: Fact, call: Call) -> None:
+    if call["reduce_op"] == "PRODUCT":
+        for dtype in _dtypes(fact).intersection(_dtypes_in(call)):
+            _lacks(call, fact, f"PRODUCT of {dtype}")
 
 
 def _check_reduction(call: Call) -> None:
@@ -191,25 +166,46 @@ def _note_short_list(call: Call) -> None:
         call.note("unverified", "The inputs are too few to fill every rank's output, so HCCL reads past their end.")
 
 
-def _warn_of_uneven(name: str, argument: str, native: bool, call: Call) -> None:
-    needs_every_piece = name == "all_gather" and not all(tensor.numel() for tensor in call[argument])
-    if _is_uneven(call, argument) and (needs_every_piece or not native):
-        call.warn(_UNEVEN_WARNINGS[name])
+def _warn_of_uneven_gather(native: bool, call: Call) -> None:
+    """The native form cannot take an empty piece."""
+    if _is_uneven(call, "output_tensors") and not (native and all(each.numel() for each in call["output_tensors"])):
+        call.warn(
+            "The current allgather operator has a defect in handling different tensor shape, the work event "
+            "forces a wait operation, and the allgather wait on the python side would be fake"
+        )
+
+
+def _warn_of_uneven_scatter(native: bool, call: Call) -> None:
+    if _is_uneven(call, "input_tensors") and not native:
+        call.warn(
+            "The current reduce_scatter operator has a defect in handling different tensor shape,the work "
+            "event forces a wait operation in c++ side, and the reduce_scatter wait on the python side would be fake"
+        )
 
 
 def _note_undocumented(call: Call) -> None:
     call.note("unverified", "HCCL does not list this chip as supported. The call runs as on the others.")
 
 
-def _check(judge: Callable[[Call], None], summary: str, fact: _Fact | None = None, **more: Any) -> Check:
+def _check(judge: Callable[[Call], None], summary: str, fact: Fact | None = None, **more: Any) -> Check:
     source, confidence = (fact.source, fact.confidence) if fact else (_GROUP, "source")
     return Check(judge, summary, **{"source": source, "confidence": confidence, **more})
 
 
-def _reduction_checks(op: Operator, facts: dict[str, _Fact], settings: Settings) -> dict[str, Check | None]:
-    reduced, product = facts["reduced_dtypes"], facts["no_product"]
-    truncates = op.name.removeprefix("c10d::") in facts["truncating_average"].value.split(",")
-    judge_dtype = partial(_check_reduced, _dtypes(reduced), facts["uneven_reduce_scatter"].value == "yes")
+def _uneven_check(warn: Callable[[bool, Call], None], fact: Fact) -> Check:
+    return _check(partial(warn, fact.value == "yes"), f"unequal tensors in one operation: {fact.value}", fact)
+
+
+def _uses_compatible_impl(profile: Profile, settings: Settings) -> bool:
+    """Whether `gather` and `alltoall` are built from sends and receives."""
+    return settings.compatible_impl and profile.collective_fact("compatible_impl").value == "yes"
+
+
+def _reduction_checks(op: Operator, profile: Profile, settings: Settings) -> dict[str, Check | None]:
+    reduced, product = profile.collective_fact("reduced_dtypes"), profile.collective_fact("no_product")
+    truncates = op.name.removeprefix("c10d::") in profile.collective_fact("truncating_average").items
+    has_uneven_form = profile.collective_fact("uneven_reduce_scatter").value == "yes"
+    judge_dtype = partial(_check_reduced, _dtypes(reduced), has_uneven_form)
     factor = _check(_note_tensor_factor, "a tensor as factor counts as 0", only_notes=True, advice="Pass a float.")
     return {
         "dtype": _check(judge_dtype, f"reduces {reduced.value}", reduced, advice="Cast the tensor first."),
@@ -226,12 +222,10 @@ def _reduction_checks(op: Operator, facts: dict[str, _Fact], settings: Settings)
 def npu_fallback_policy(op: Operator, profile: Profile, settings: Settings) -> Rule | None:
     if op.name not in _COLLECTIVES:
         return None
-    if op.name == "c10d::gather_":
-        compatible = _facts(profile.collective_table, profile.dtype_family)["compatible_impl"].value == "yes"
-        if not (compatible and settings.compatible_impl):
-            refusal = partial(_error, "ProcessGroupHCCL does not support gather")
-            advice = "Call `torch.distributed.gather`, which torch_npu builds from an all-gather."
-            return Rule(where="nowhere", refusal=refusal, source=_GROUP, confidence="source", advice=advice)
+    if op.name == "c10d::gather_" and not _uses_compatible_impl(profile, settings):
+        refusal = partial(_error, "ProcessGroupHCCL does not support gather")
+        advice = "Call `torch.distributed.gather`, which torch_npu builds from an all-gather."
+        return Rule(where="nowhere", refusal=refusal, source=_GROUP, confidence="source", advice=advice)
     return Rule(where="device", source=_GROUP, confidence="source")
 
 
@@ -239,8 +233,7 @@ def npu_fallback_policy(op: Operator, profile: Profile, settings: Settings) -> R
 def npu_op_constraints(op: Operator, profile: Profile, settings: Settings) -> Rule | None:
     if op.name not in _COLLECTIVES:
         return None
-    facts = _facts(profile.collective_table, profile.dtype_family)
-    mapped, moved = facts["mapped_dtypes"], facts["moved_dtypes"]
+    mapped, moved = profile.collective_fact("mapped_dtypes"), profile.collective_fact("moved_dtypes")
     checks: dict[str, Check | None] = {
         "one_device": _check(_check_devices, "all tensors on one device"),
         "layout": _check(_check_layouts, "contiguous tensors", advice="Call `.contiguous()` first."),
@@ -248,24 +241,17 @@ def npu_op_constraints(op: Operator, profile: Profile, settings: Settings) -> Ru
         "hccl_type": _check(partial(_check_mapped, _dtypes(mapped)), f"knows {mapped.value}", mapped),
     }
     # torch_npu's `alltoall` views float8 as bytes, unless it is built from sends.
-    as_bytes = op.name == "c10d::alltoall_" and not (
-        settings.compatible_impl and facts["compatible_impl"].value == "yes"
-    )
+    as_bytes = op.name == "c10d::alltoall_" and not _uses_compatible_impl(profile, settings)
     if "reduce_op" in op.arguments:
-        checks |= _reduction_checks(op, facts, settings)
+        checks |= _reduction_checks(op, profile, settings)
     elif not as_bytes:
         judge = partial(_check_moved, moved, _dtypes(mapped) - _dtypes(moved))
         checks["dtype"] = _check(judge, f"moves {moved.value}", moved, advice="Send `tensor.view(torch.uint8)`.")
-    for name, operator, argument in (
-        ("all_gather", "c10d::allgather_", "output_tensors"),
-        ("reduce_scatter", "c10d::reduce_scatter_", "input_tensors"),
-    ):
-        if op.name == operator:
-            fact = facts[f"uneven_{name}"]
-            judge = partial(_warn_of_uneven, name, argument, fact.value == "yes")
-            checks["uneven"] = _check(judge, f"unequal tensors in one operation: {fact.value}", fact)
+    if op.name == "c10d::allgather_":
+        checks["uneven"] = _uneven_check(_warn_of_uneven_gather, profile.collective_fact("uneven_all_gather"))
     if op.name == "c10d::reduce_scatter_":
+        checks["uneven"] = _uneven_check(_warn_of_uneven_scatter, profile.collective_fact("uneven_reduce_scatter"))
         checks["short_list"] = _check(_note_short_list, "any length of list", only_notes=True, confidence="inferred")
-    if facts["documented"].value != "yes":
-        checks["documented"] = _check(_note_undocumented, "undocumented", facts["documented"], only_notes=True)
+    if (documented := profile.collective_fact("documented")).value != "yes":
+        checks["documented"] = _check(_note_undocumented, "undocumented", documented, only_notes=True)
     return Rule(checks=checks)
