@@ -76,6 +76,8 @@ def _nobody_else_may_launch() -> bool:
 
 
 class _Board:
+    """The notices of blocked ranks."""
+
     def __init__(self) -> None:
         self._store, self._me = dist.PrefixStore("npu-emu", dist.distributed_c10d._get_default_store()), dist.get_rank()
 
@@ -91,11 +93,15 @@ class _Board:
                 notices[rank] = json.loads(self._store.get(str(rank))) if self._store.check([str(rank)]) else None
             return notices[rank]
 
+        def holds_up(rank: int, need: Need) -> bool:
+            notice = notice_of(rank)
+            return notice is not None and notice["counts"].get(need.channel, 0) < need.count
+
         paths, reached = [[self._me]], set()
-        for path in paths:
+        for path in paths:  # it grows meanwhile: a breadth-first search
             need = Need(*notice_of(path[-1])["need"])
             for rank in need.ranks:
-                if rank in reached or not notice_of(rank) or notices[rank]["counts"].get(need.channel, 0) >= need.count:
+                if rank in reached or not holds_up(rank, need):
                     continue
                 if rank == self._me:
                     return sorted((each, notices[each]["call"]) for each in path)
@@ -113,7 +119,8 @@ def _watch(future: futures.Future[Any], need: Need, description: str) -> list[tu
         board.post({"need": need, "call": description, "counts": counts})
         while sightings < _SIGHTINGS and not future.done():
             now = board.ring()
-            ring, sightings = now or ring, sightings + 1 if now and now == ring else 0
+            sightings = sightings + 1 if now and now == ring else 0
+            ring = now or ring
             futures.wait([future], _INTERVAL)
         board.post(None)
     except RuntimeError:  # the store's host has left
@@ -130,6 +137,7 @@ def wait(future: futures.Future[Any], need: Need, description: str) -> BaseExcep
     """Wait for a call and return its failure, if any. After a `DeadlockError` the call may still be under way."""
     with suppress(futures.TimeoutError):
         return future.exception(_INTERVAL)
-    if dist.is_initialized() and dist.group.WORLD not in _lost_stores and _nobody_else_may_launch():
-        return DeadlockError(*ring) if (ring := _watch(future, need, description)) else future.exception()
+    can_compare = dist.is_initialized() and dist.group.WORLD not in _lost_stores and _nobody_else_may_launch()
+    if can_compare and (ring := _watch(future, need, description)):
+        return DeadlockError(*ring)
     return future.exception()

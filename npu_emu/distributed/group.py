@@ -1,7 +1,7 @@
 """One rank's end of a group: its streams, and the calls that are under way on them.
 
 As on the chip, launching a call does not wait for other ranks. Its inputs are copied then, a thread moves them, and
-the outputs are written when the program waits, so a missing wait gives the old values on every run.
+the outputs are written when the program waits or makes a later call on the group, so a missing wait gives old values.
 """
 
 from __future__ import annotations
@@ -11,31 +11,35 @@ import os
 import socket
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from npu_emu import findings
 from npu_emu.distributed import calls, deadlocks, protocol, routes
 from npu_emu.distributed.calls import Request
-from npu_emu.distributed.wire import PeerLostError, Wire, Worker
+from npu_emu.distributed.options import Options
+from npu_emu.distributed.reports import Reporter
+from npu_emu.distributed.spans import Spans
+from npu_emu.distributed.wire import Wire, Worker
 from npu_emu.native import library
+from npu_emu.rules import RuntimeEvent
 from npu_emu.runtime import signals, streams
 
 DESTROYED = "This hccl process group has been destroyed."
 
 _DEVICE = torch._C.DispatchKeySet(torch._C.DispatchKey.PrivateUse1)
+_PAIRED = ("send", "recv")
 _GRACE = 1.0  # seconds that a closing group gives to receives that nobody waited for
 _numbers = itertools.count()
-_launching = threading.local()
+_launching = threading.local()  # carries the lane into `_kernel` and the job out, which its schema cannot
 _lock = threading.RLock()
 
 groups: dict[int, Group] = {}
@@ -56,13 +60,15 @@ class Receipt(NamedTuple):
 
 @dataclass(eq=False)
 class Job:
+    """A call from its launch until it is delivered, which is when its outputs are written."""
+
     group: Group
     request: Request
     description: str
-    outputs: Sequence[Tensor]
     future: futures.Future[protocol.Outcome]
     need: deadlocks.Need
     lane: Lane | None = None
+    """None while a graph is replayed."""
     ticket: int = field(default_factory=lambda: next(_numbers))
     error: Exception | None = None
 
@@ -73,6 +79,16 @@ class Lane:
 
     stream: torch.Stream
     jobs: deque[Job] = field(default_factory=deque)
+    unwritten: Spans = field(default_factory=Spans)
+    """The outputs of those jobs."""
+
+    def add(self, job: Job, outputs: Sequence[Tensor]) -> None:
+        self.jobs.append(job)
+        self.unwritten.add(job.ticket, outputs)
+
+    def remove(self, job: Job) -> None:
+        self.jobs.remove(job)
+        self.unwritten.remove(job.ticket)
 
     def until(self, job: Job) -> list[Job]:
         with _lock:
@@ -86,13 +102,16 @@ def _unseen() -> Iterator[None]:
         yield
 
 
-def _overlap(first: Tensor, second: Tensor) -> bool:
-    return first.data_ptr() < second.data_ptr() + second.nbytes and second.data_ptr() < first.data_ptr() + first.nbytes
-
-
 def _is_ready(job: Job) -> bool:
     """A send has its own copy of the data, so it holds nothing up."""
     return job.future.done() or job.request.method == "send"
+
+
+def _write(outcome: protocol.Outcome) -> None:
+    with _unseen():
+        for target, elements in outcome.writes:
+            if target.untyped_storage().nbytes():  # or the program has freed it meanwhile
+                target.data.copy_(elements.view(target.shape))  # autograd does not hear of HCCL's writes
 
 
 def _deliver(job: Job) -> None:
@@ -101,21 +120,18 @@ def _deliver(job: Job) -> None:
     failure = None if sending else job.group.await_peers(job)
     with _lock:
         if job.lane:
-            if job not in job.lane.jobs:
+            if job not in job.lane.jobs:  # another thread was quicker
                 return
-            job.lane.jobs.remove(job)
-        job.outputs = ()
+            job.lane.remove(job)
         if failure:
             job.error = job.group.explain(job, failure)
             raise job.error
-        _awaited.pop(job.ticket, None)
-        if not sending:
-            outcome = job.future.result()
-            with _unseen():
-                for target, elements in outcome.writes:
-                    if target.untyped_storage().nbytes():  # or the program has freed it meanwhile
-                        target.data.copy_(elements.view(target.shape))  # autograd does not hear of HCCL's writes
-            job.group.remark(job.request, outcome)
+        try:
+            if not sending:
+                _write(outcome := job.future.result())
+                job.group.remark(job.request, outcome)
+        finally:
+            _awaited.pop(job.ticket, None)  # only now: a thread that does not find it goes on to read the outputs
 
 
 def finish(ticket: int) -> None:
@@ -135,12 +151,14 @@ def poll(ticket: int) -> bool:
     return True
 
 
-def _on_host_wait(event: signals.RuntimeEvent) -> None:
+def _on_host_wait(event: RuntimeEvent) -> None:
+    """Deliver the jobs of the stream or the device that the host waits for."""
+    whole_device = event.kind == "synchronize_device"
     for job in list(_awaited.values()):
-        stream = job.lane.stream if job.lane else None
-        waited_for = stream and (event.kind == "synchronize_device" or stream.stream_id == event.stream)
-        if stream and waited_for and stream.device_index == event.device and not job.error:
-            finish(job.ticket)
+        if job.lane and not job.error:
+            stream = job.lane.stream
+            if stream.device_index == event.device and (whole_device or stream.stream_id == event.stream):
+                finish(job.ticket)
 
 
 def _kernel(outputs: list[Tensor], inputs: list[Tensor], group: int, request: str) -> None:
@@ -163,19 +181,20 @@ def _operator(title: str) -> torch._C._DispatchOperatorHandle:
 
 
 class Group:
-    def __init__(self, store: dist.Store, rank: int, size: int, options: Any) -> None:
+    def __init__(self, store: dist.Store, rank: int, size: int, options: Options) -> None:
         self.rank, self.size, self.options = rank, size, options
         self.members: list[int] = options.global_ranks_in_group or list(range(size))
         self.number, self.calls = next(_numbers), 0
         self.device: int | None = None
         """Where the last collective ran."""
-        self._wire = Wire(store, rank, size, options._timeout)
+        with _unseen():
+            self._wire = Wire(store, rank, size, options._timeout)
         self._ledger = deadlocks.Ledger(options.group_id, self.members, rank)
         self._workers: defaultdict[object, Worker] = defaultdict(Worker)
         self._lanes: dict[tuple[int, int | None], Lane] = {}
         self._sends: deque[Job] = deque()
-        self._batch: list[Receipt] | None = None
-        self._shares_device = False
+        self._batch: dict[int, Receipt] | None = None  # by ticket, while calls are being coalesced
+        self._reporter = Reporter(self.members, rank)
         groups[self.number] = self
         signals.watch(_on_host_wait, ["synchronize_device", "synchronize_stream"])
 
@@ -194,7 +213,7 @@ class Group:
         tensors = outputs + inputs
         device = tensors[0].device.index if tensors else self.device
         device = library.call("current_device") if device is None else device
-        paired = request.method in ("send", "recv")
+        paired = request.method in _PAIRED
         lane = self.lane(device, request.peer if paired and self._batch is None else None)
         if not paired:
             self.device = device
@@ -212,37 +231,49 @@ class Group:
         job = vars(_launching).pop("job")
         receipt = Receipt(job.ticket, device, lane.stream.stream_id, request.method == "barrier")
         if self._batch is not None:
-            self._batch.append(receipt)
+            self._batch[job.ticket] = receipt
         return receipt
 
     def start(self, request: Request, outputs: list[Tensor], inputs: list[Tensor], lane: Lane | None) -> Job:
         """Copy the inputs and hand them to a thread. The tensors are CPU tensors over the device's bytes."""
+        if lane:
+            self._deliver_writers_of(inputs, lane)
         with _unseen():
-            batched = {receipt.ticket for receipt in self._batch or ()}
-            for earlier in list(lane.jobs) if lane else ():
-                if earlier.ticket not in batched and any(_overlap(a, b) for a in earlier.outputs for b in inputs):
-                    finish(earlier.ticket)
-            description, wire = calls.describe(request, outputs, inputs), self._wire
-            worker: object = request.method, request.peer
-            if request.method == "send":
-                elements = routes.snapshot(routes.in_memory_order(inputs[0]))
-                task = partial(protocol.send, wire, request, elements, description)
-            elif request.method == "recv":
-                task = partial(protocol.receive, wire, request, routes.in_memory_order(outputs[0]), description)
-            else:
-                exchanges, worker = routes.exchanges(request, outputs, inputs, self.rank, self.size), "collectives"
-                task = partial(protocol.collective, wire, request, exchanges, description, self._seat())
-        with _lock:
-            future = self._workers[worker].submit(task)
-            job = Job(self, request, description, outputs, future, self._ledger.enter(request), lane)
-            if lane:
-                lane.jobs.append(job)
-                _awaited[job.ticket] = job
-            if request.method == "send":
-                self._sends.append(job)
+            description = calls.describe(request, outputs, inputs)
+            task = self._task(request, outputs, inputs, description)
+            # Messages to and from each peer go their own ways, so that one that waits holds up no other.
+            queue = (request.method, request.peer) if request.method in _PAIRED else "collectives"
+            with _lock:
+                future = self._workers[queue].submit(task)
+                job = Job(self, request, description, future, self._ledger.enter(request), lane)
+                if lane:
+                    lane.add(job, outputs)
+                    _awaited[job.ticket] = job
+                if request.method == "send":
+                    self._sends.append(job)
         return job
 
+    def _deliver_writers_of(self, inputs: Sequence[Tensor], lane: Lane) -> None:
+        """A call reads what earlier ones on its stream have written. Those of its own batch run beside it."""
+        with _lock, _unseen():
+            writers = {ticket for tensor in inputs for ticket in lane.unwritten.touching(tensor)}
+        for ticket in sorted(writers):
+            if ticket not in (self._batch or ()):
+                finish(ticket)
+
+    def _task(
+        self, request: Request, outputs: list[Tensor], inputs: list[Tensor], description: str
+    ) -> Callable[[], protocol.Outcome]:
+        if request.method == "send":
+            elements = routes.snapshot(routes.in_memory_order(inputs[0]))
+            return partial(protocol.send, self._wire, request, elements, description)
+        if request.method == "recv":
+            return partial(protocol.receive, self._wire, request, routes.in_memory_order(outputs[0]), description)
+        exchanges = routes.exchanges(request, outputs, inputs, self.rank, self.size)
+        return partial(protocol.collective, self._wire, request, exchanges, description, self._seat())
+
     def _seat(self) -> str:
+        """Names this rank's device in the whole job, where one computer may play several nodes."""
         machine = [os.environ.get(name) for name in ("GROUP_RANK", "ASCEND_RT_VISIBLE_DEVICES")]
         return f"{socket.gethostname()} {machine} {self.device}"
 
@@ -264,47 +295,21 @@ class Group:
         return failure
 
     def explain(self, job: Job, failure: BaseException) -> Exception:
-        """The error for a failed job. On the chip a mismatch hangs or corrupts data, so the words are our own."""
-        if isinstance(failure, deadlocks.DeadlockError):
-            sides = ", while ".join(f"rank {rank} waits in {call}" for rank, call in failure.sides)
-            message = f"hccl: The ranks disagree and wait for each other: {sides}."
-            advice = "Ranks must reach their collectives, sends and receives in an order that lets them meet."
-        elif isinstance(failure, protocol.MismatchError):
-            sides = ", but ".join(f"rank {self.members[rank]} called {call}" for rank, call in failure.sides)
-            problem = "The ranks disagree" if len(failure.sides) > 1 else "The input does not fit the output"
-            message = f"hccl: {problem}: {sides}."
-            advice = "Every rank of a group must make the same calls in the same order, with matching dtypes and sizes."
-        elif isinstance(failure, PeerLostError):
-            me, lost = self.members[self.rank], self.members[failure.rank]
-            message = f"hccl: rank {me} called {job.description}, but rank {lost} {failure}."
-            advice = f"Look at what rank {lost} did last."
-        else:
-            return failure if isinstance(failure, Exception) else RuntimeError(failure)
-        findings.report("error", job.request.op, message, source="npu-emu", advice=advice, place=job.request.place)
-        return dist.DistBackendError(message)
+        return self._reporter.error_for(job.request, job.description, failure)
 
     def remark(self, request: Request, outcome: protocol.Outcome) -> None:
-        report = partial(findings.report, op=request.op, source=calls.SOURCE, place=request.place)
-        if outcome.sent_tag not in (None, request.tag):
-            message = "A message went to a receive with another tag: HCCL ignores tags and matches in order."
-            report("numerics", message=message, advice="Receive messages in the order in which they are sent.")
-        if outcome.twin is not None and not self._shares_device and findings.listening():
-            self._shares_device = True
-            first, second = sorted(self.members[rank] for rank in (self.rank, outcome.twin))
-            message = f"Ranks {first} and {second} both use npu:{self.device}. HCCL expects a device for each rank."
-            advice = "Call `torch.npu.set_device(local_rank)` before the first collective."
-            report("unverified", message=message, confidence="inferred", advice=advice)
+        self._reporter.remark(request, outcome, self.device)
 
     def start_batch(self) -> None:
-        self._batch = []
+        self._batch = {}
 
     def end_batch(self) -> Receipt | None:
         """The last job stands for the batch, since it is delivered after the others."""
         batch, self._batch = self._batch, None
         if not batch:
             return None
-        undelivered = [receipt for receipt in batch if receipt.ticket in _awaited]
-        return (undelivered or batch)[-1]
+        undelivered = [ticket for ticket in batch if ticket in _awaited]
+        return batch[max(undelivered or batch)]
 
     def count_calls(self) -> int:
         return self.calls
@@ -335,9 +340,9 @@ class Group:
         self._ledger.retire()
         with _lock:
             for lane in self._lanes.values():
-                while lane.jobs:
-                    job = lane.jobs.pop()
-                    job.outputs, job.error = (), dist.DistBackendError(DESTROYED)
+                for job in list(lane.jobs):
+                    lane.remove(job)
+                    job.error = dist.DistBackendError(DESTROYED)
         self._wire.release()
         if not groups:
             signals.watch(_on_host_wait, [])

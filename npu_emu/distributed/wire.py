@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-COLLECTIVES, MESSAGES, _NOBODY = range(3)  # gloo's tags
+_LENGTH_BYTES = torch.int64.itemsize
+COLLECTIVES, _MESSAGES, _NOBODY = range(3)  # gloo's tags
 
 
 class PeerLostError(Exception):
@@ -35,13 +36,29 @@ class Wire:
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
-        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout) if size > 1 else None
         self._to_self: queue.SimpleQueue[Tensor | None] = queue.SimpleQueue()
+        self._gloo: Any = None
+        if size > 1:
+            self._connect(store)
+
+    def _connect(self, store: dist.Store) -> None:
+        """gloo fails on a rank that is still connecting when another hangs up, so none goes on before all are done."""
+        others = [peer for peer in range(self.size) if peer != self.rank]
+        try:
+            self._gloo = dist.ProcessGroupGloo(store, self.rank, self.size, self.timeout)
+            self.trade({peer: room(1).zero_() for peer in others}, dict.fromkeys(others, 1), COLLECTIVES)
+        except (RuntimeError, PeerLostError) as error:
+            raise dist.DistBackendError(
+                f"hccl: rank {self.rank} of a group of {self.size} could not connect to the others. "
+                "Every member must make the group, and GLOO_SOCKET_IFNAME chooses the network interface.\n"
+                f"{error.__cause__ or error}"
+            ) from error
 
     def trade(self, outgoing: Mapping[int, Tensor], lengths: Mapping[int, int], tag: int) -> dict[int, Tensor]:
         """Send bytes to other ranks, and receive so many bytes from each of those in `lengths`."""
         incoming = {peer: room(length) for peer, length in lengths.items()}
-        timeout, start, posted, peer = self.timeout, time.monotonic(), [], self.rank
+        timeout, start, posted = self.timeout, time.monotonic(), []
+        peer = self.rank  # after a failure, the loops below leave the rank to blame here
         try:
             for direction, buffers in (("recv", incoming), ("send", outgoing)):
                 for peer, buffer in buffers.items():
@@ -64,12 +81,12 @@ class Wire:
             self._to_self.put(data)
         else:
             for part in (torch.tensor([len(data)], device="cpu").view(torch.uint8), data):
-                self.trade({peer: part}, {}, MESSAGES)
+                self.trade({peer: part}, {}, _MESSAGES)
 
     def receive(self, peer: int) -> Tensor:
         if peer != self.rank:
-            length = self.trade({}, {peer: 8}, MESSAGES)[peer].view(torch.int64)
-            return self.trade({}, {peer: int(length)}, MESSAGES)[peer]
+            length = self.trade({}, {peer: _LENGTH_BYTES}, _MESSAGES)[peer].view(torch.int64)
+            return self.trade({}, {peer: int(length)}, _MESSAGES)[peer]
         with suppress(queue.Empty):
             if (data := self._to_self.get(timeout=self.timeout.total_seconds())) is not None:
                 return data

@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch_npu._C._distributed_c10d import ProcessGroupHCCL
 
 from support import kinds
 
@@ -66,6 +67,19 @@ def test_a_rank_that_has_left_is_named_at_once(rank):
     if rank == 0:
         with pytest.raises(dist.DistBackendError, match=r"rank 0 called all_reduce.* rank 1 has exited"):
             dist.all_reduce(ones())
+
+
+@pytest.mark.parametrize("size", [3])
+def test_a_group_may_be_left_as_soon_as_it_is_made(rank):
+    for _ in range(20):
+        dist.destroy_process_group(dist.new_group())
+    dist.all_reduce(tensor := ones())
+    assert tensor.tolist() == [3] * 4
+
+
+def test_a_member_that_never_comes_is_missed_at_the_timeout():
+    with pytest.raises(dist.DistBackendError, match="rank 0 of a group of 2 could not connect"):
+        ProcessGroupHCCL(dist.HashStore(), 0, 2, timedelta(seconds=0.1))
 
 
 def test_calls_that_can_never_meet_are_named_before_the_timeout(rank):

@@ -111,7 +111,8 @@ def test_gather_warns_unless_the_backend_has_one(chip, compatible):
         dist.gather(ones(), [got := ones() * 0], dst=0)
         assert got.tolist() == [1, 1]
     native = compatible and chip != "ascend950"
-    assert ["HCCL doesn't support gather" in str(each.message) for each in caught] == ([] if native else [True])
+    # The garbage collector may add warnings about other tests' files at any moment.
+    assert sum("HCCL doesn't support gather" in str(each.message) for each in caught) == (0 if native else 1)
 
 
 def test_gather_has_an_older_signature():

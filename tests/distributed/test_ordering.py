@@ -52,6 +52,16 @@ def test_calls_on_one_group_need_no_wait_between_them(rank):
     assert gathered.tolist() == [4] * 8
 
 
+def test_a_call_reads_what_earlier_ones_write_to_any_part_of_its_input(rank):
+    buffer, gathered = torch.arange(40.0, device="npu"), torch.empty(8, device="npu")
+    parts = [buffer[:30], *buffer[30:].split(1)]
+    works = [dist.all_reduce(part, async_op=True) for part in parts]
+    for start in (3, 28):
+        dist.all_gather_into_tensor(gathered, buffer[start : start + 4])
+        assert gathered.tolist() == [2 * value for value in range(start, start + 4)] * 2
+    assert all(work.wait() for work in works)
+
+
 def test_an_input_may_be_freed_at_once(rank):
     tensor, gathered = ones(), torch.empty(8, device="npu")
     work = dist.all_gather_into_tensor(gathered, tensor, async_op=True)

@@ -1,0 +1,193 @@
+"""torch_npu's checks that the arguments of a call fit together. After most there would be nothing to compute."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from npu_emu import findings
+from npu_emu.distributed.calls import METHODS, SOURCE, Request
+from npu_emu.errors import ErrorCode
+
+_MIXED_TYPES = "Tensors must have identical type"
+_WRONG_COUNT = "Tensor list input to scatter/gather must match number of collective participants"
+_ROOTED = {"broadcast", "reduce", "gather", "scatter", "send", "recv"}
+
+# What fits, for each family of calls, by the start of its title.
+_ADVICE = {
+    "all_gather_into_tensor_uneven": "Give one split for each rank, adding up to the output's rows, and one dtype.",
+    "reduce_scatter_tensor_uneven": "Give one split for each rank, adding up to the input's rows, and one dtype.",
+    "all_gather_into": "Give the output the input's dtype, and the group's size times its elements.",
+    "reduce_scatter_tensor": "Give the input the output's dtype, and the group's size times its elements.",
+    "all_gather": "Pass one output for each rank, with the dtype and the size of that rank's input.",
+    "reduce_scatter": "Pass one input for each rank, with the dtype and the size of that rank's output.",
+    "gather": "Pass a list only on `dst`, with a tensor like the input for each rank.",
+    "scatter": "Pass a list only on `src`, with a tensor like the output for each rank.",
+    "all_to_all_single": "Give one split for each rank, adding up to the tensor's rows. Without splits, both tensors "
+    "need one size and dtype, and rows that the group's size divides.",
+    "all_to_all": "Pass one input and one output for each rank.",
+    "": "Pass one tensor for each call, or at least one to a coalesced call.",
+}
+
+
+class _Arguments:
+    def __init__(self, request: Request, outputs: list[Tensor], inputs: list[Tensor], rank: int, size: int) -> None:
+        self.request, self.outputs, self.inputs, self.rank, self.size = request, outputs, inputs, rank, size
+
+    @property
+    def _advice(self) -> str:
+        return next(text for start, text in _ADVICE.items() if METHODS[self.request.method].title.startswith(start))
+
+    def require(self, holds: object, message: str, code: ErrorCode = ErrorCode.PARAM, advice: str = "") -> None:
+        if not holds:
+            raise findings.failed_check(self.request.op, message, "DIST", code, SOURCE, advice or self._advice)
+
+    def expect(self, holds: object, message: str, advice: str = "") -> None:
+        if not holds:
+            error = ValueError(f"ProcessGroupHCCL::{self.request.method}: {message}")
+            raise findings.refusal(self.request.op, error, SOURCE, advice or self._advice)
+
+    def check(self) -> Request:
+        name, tensors = self.request.method, self.outputs + self.inputs
+        self.require(tensors or name == "barrier", "Tensor list must be nonempty")
+        dense = all(tensor.device.type == "npu" and tensor.layout == torch.strided for tensor in tensors)
+        advice = "Move every tensor with `.npu()`, and call `.to_dense()` on a sparse one."
+        self.require(dense, "Tensors must be NPU and dense", ErrorCode.TYPE, advice)
+        message, advice = "ProcessGroupHCCL does not support recv", "Name the sender with `src=`."
+        self.require(name != "recv_any_source", message, ErrorCode.NOT_SUPPORT, advice)
+        if name in _ROOTED:
+            advice = "Name a rank that belongs to the group."
+            self.expect(0 <= self.request.peer < self.size, f"invalid root rank: {self.request.peer}", advice)
+        if name in _ROOTED or name in ("allreduce", "allgather", "reduce_scatter"):
+            alone = self.outputs if name in ("scatter", "reduce_scatter", "recv") else self.inputs
+            self.require(alone, "Tensor list must be nonempty")
+            message = "Tensor list mustn't be larger than the number of available NPUs"
+            self.require(len(alone) == 1, message, ErrorCode.VALUE)
+        return self._check_sizes()
+
+    def _check_sizes(self) -> Request:
+        match self.request.method:
+            case "allreduce_coalesced":
+                self._same_type_in_batch(self.inputs)
+            case "allgather":
+                self._all_gather()
+            case "_allgather_base" | "allgather_into_tensor_coalesced":
+                self._all_gather_into()
+            case "allgather_uneven":
+                return self.request._replace(output_splits=self._uneven(self.request.output_splits, self.outputs[0]))
+            case "reduce_scatter":
+                self._reduce_scatter()
+            case "_reduce_scatter_base":
+                self._reduce_scatter_from()
+            case "reduce_scatter_tensor_coalesced":
+                self._same_type_in_batch(self.outputs)
+                self._reduce_scatter_from()
+            case "reduce_scatter_uneven":
+                return self.request._replace(input_splits=self._uneven(self.request.input_splits, self.inputs[0]))
+            case "gather":
+                self._rooted_list("output", self.outputs, self.inputs[0])
+            case "scatter":
+                self._rooted_list("input", self.inputs, self.outputs[0])
+            case "alltoall_base":
+                self._all_to_all_single()
+            case "alltoall":
+                self._all_to_all()
+        return self.request
+
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+        same_length = len(self.outputs) == len(self.inputs)
+        self.require(same_length, "A coalesced call needs one output for each input")
+        return list(zip(self.outputs, self.inputs, strict=True))
+
+    def _same_type(self, tensors: Sequence[Tensor]) -> None:
+        self.require(len({each.dtype for each in tensors}) == 1, _MIXED_TYPES, ErrorCode.TYPE)
+
+    def _same_type_in_batch(self, tensors: Sequence[Tensor]) -> None:
+        """Each tensor of a coalesced call travels by itself here, so a run that keeps going can."""
+        if len({each.dtype for each in tensors}) > 1:
+            advice = "Make one coalesced call for each dtype."
+            error = findings.failed_check(self.request.op, _MIXED_TYPES, "DIST", ErrorCode.TYPE, SOURCE, advice)
+            findings.go_on_or_raise(error)
+
+    def _splits(self, splits: Sequence[int], tensor: Tensor) -> Sequence[int]:
+        if not splits:
+            self.require(tensor.size(0) % self.size == 0, "Tensor's dim 0 does not divide equally across group size")
+            return [tensor.size(0) // self.size] * self.size
+        self.require(len(splits) == self.size, "Number of tensor splits not equal to group size", ErrorCode.TYPE)
+        whole = sum(splits) == tensor.size(0) and min(splits) >= 0
+        self.require(whole, "Split sizes doesn't match total dim 0 size", ErrorCode.TYPE)
+        return splits
+
+    def _all_gather(self) -> None:
+        self._same_type(self.outputs)
+        self.require(len(self.outputs) == self.size, _WRONG_COUNT)
+        if len({each.shape for each in self.outputs}) == 1:
+            message = "All tensor operands to scatter/gather must have the same size"
+            self.require(self.outputs[0].numel() == self.inputs[0].numel(), message)
+
+    def _all_gather_into(self) -> None:
+        for output, input in self._pairs():
+            self.require(output.dtype == input.dtype, "output tensor must have the same type as input tensor")
+            message = "output tensor size must be equal to world_size times input tensor size"
+            self.require(output.numel() == input.numel() * self.size, message)
+
+    def _reduce_scatter_from(self) -> None:
+        for output, input in self._pairs():
+            message = "input tensor must be the same type as the output tensor."
+            self.require(output.dtype == input.dtype, message, ErrorCode.TYPE)
+            message = "input tensor must be the same size as output size times world size"
+            self.require(input.numel() == output.numel() * self.size, message)
+
+    def _reduce_scatter(self) -> None:
+        self.require(self.inputs, "Tensor list must be nonempty")
+        self._same_type(self.inputs)
+        if len({each.shape for each in self.inputs}) > 1:
+            self.require(len(self.inputs) == self.size, _WRONG_COUNT)
+
+    def _uneven(self, splits: Sequence[int], whole: Tensor) -> Sequence[int]:
+        same = self.outputs[0].dtype == self.inputs[0].dtype
+        self.require(same, "output tensor must have the same type as input tensor")
+        return self._splits(splits, whole)
+
+    def _rooted_list(self, role: str, tensors: Sequence[Tensor], model: Tensor) -> None:
+        if self.rank != self.request.peer:
+            self.expect(not tensors, f"requires empty {role} on non-root")
+            return
+        self.expect(
+            len(tensors) == self.size,
+            f"Incorrect {role} list size {len(tensors)}. {role.title()} list size should be {self.size}, "
+            "same as size of the process group.",
+        )
+        for index, tensor in enumerate(tensors):
+            for aspect, wanted, got in (
+                ("type", model.dtype, tensor.dtype),
+                ("size", tuple(model.shape), tuple(tensor.shape)),
+            ):
+                self.expect(wanted == got, f"invalid tensor {aspect} at index {index} (expected {wanted}, got {got})")
+
+    def _all_to_all_single(self) -> None:
+        request, (output,), (input,) = self.request, self.outputs, self.inputs
+        if not (request.output_splits or request.input_splits):
+            equal = output.numel() == input.numel() and output.dtype == input.dtype
+            self.require(equal, "Tensors are not equal in size or data type")
+            self.require(
+                input.dim() and output.dim(),
+                f"Scalar tensors (0-dim tensors) are not supported in alltoall. inputTensor.dim()={input.dim()}, "
+                f"outputTensor.dim()={output.dim()}. Please reshape tensors to at least 1-D before calling alltoall.",
+                ErrorCode.NOT_SUPPORT,
+            )
+            self._splits((), output)
+        else:
+            self._splits(request.input_splits, input)
+            self._splits(request.output_splits, output)
+
+    def _all_to_all(self) -> None:
+        self.require(len(self.outputs) == self.size, "the size of output_tensors and worldsize must equal")
+        self.require(len(self.inputs) == self.size, "the size of input_tensors and output_tensors must equal")
+
+
+def checked(request: Request, outputs: list[Tensor], inputs: list[Tensor], rank: int, size: int) -> Request:
+    """Raise as torch_npu does if the arguments do not fit together, and fill in default splits."""
+    return _Arguments(request, outputs, inputs, rank, size).check()
