@@ -11,6 +11,10 @@ from npu_emu.errors import ErrorCode, error_suffix
 
 Options = dict[str, Any]
 
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+POWERS_OF_TWO = 64
+"""How many the heap model keeps divisions for."""
+
 
 def _error(message: str, kind: type[Exception] = RuntimeError) -> Exception:
     return kind(message + error_suffix("OPS", ErrorCode.VALUE))
@@ -58,17 +62,18 @@ def _power_of_two(key: str, text: str) -> int:
 def _divisions(key: str, text: str) -> list[int]:
     """For each power of two in bytes, the steps in which it is divided: `4`, or by MiB `[256:1,512:2,>:4]`."""
     if not text.startswith("["):
-        return [_power_of_two(key, text)] * 64
-    by_power, given = [0] * 64, -1
+        return [_power_of_two(key, text)] * POWERS_OF_TWO
+    by_power, covered = [0] * POWERS_OF_TWO, 0
     for item in text.strip("[]").split(","):
         size, _, count = item.partition(":")
         if size == ">":
-            by_power[given + 1 :] = [_power_of_two(key, count)] * (63 - given)
+            powers = range(covered, POWERS_OF_TWO)
         else:
-            power = min(63, 19 + _power_of_two(key, size).bit_length())
-            start = 0 if given < 0 else power  # the first entry covers all smaller sizes too
-            by_power[start : power + 1] = [_power_of_two(key, count)] * (power + 1 - start)
-            given = power
+            power = (max(_power_of_two(key, size), 1) * MIB).bit_length() - 1
+            powers = range(power if covered else 0, power + 1)  # the first entry covers all smaller sizes too
+            covered = power + 1
+        for each in powers:
+            by_power[each] = _power_of_two(key, count)
     return by_power
 
 

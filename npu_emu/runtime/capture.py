@@ -37,6 +37,7 @@ class Capture:
     seen: dict[StreamKey, Counter[StreamKey]] = field(default_factory=dict)
     """For each member, how many steps of each other member it has waited for."""
     events: dict[int | None, Counter[StreamKey]] = field(default_factory=dict)
+    """The same for each event that was recorded on a member."""
 
     def add(self, stream: StreamKey) -> None:
         self.seen[stream] = Counter()
@@ -58,19 +59,27 @@ def graph_of(stream: torch.Stream) -> int | None:
     return capture.graph if capture else None
 
 
+def _on_wait(stream: StreamKey, event: int | None) -> None:
+    for capture in _captures:
+        if event in capture.events:
+            if stream not in capture.seen:
+                capture.add(stream)
+            capture.seen[stream] |= capture.events[event]
+
+
+def _on_record(stream: StreamKey, event: int | None) -> None:
+    for each in _captures:
+        each.events.pop(event, None)
+    if capture := _capture_of(stream):
+        capture.events[event] = capture.seen[stream] | Counter({stream: capture.steps(stream)})
+
+
 def _watch(event: RuntimeEvent) -> None:
     stream = event.device, event.stream or 0
     if event.kind == "wait_event":
-        for each in _captures:
-            if event.event in each.events:
-                if stream not in each.seen:
-                    each.add(stream)
-                each.seen[stream] |= each.events[event.event]
+        _on_wait(stream, event.event)
     elif event.kind == "record_event":
-        for each in _captures:
-            each.events.pop(event.event, None)
-        if capture := _capture_of(stream):
-            capture.events[event.event] = capture.seen[stream] | Counter({stream: capture.steps(stream)})
+        _on_record(stream, event.event)
     elif event.kind == "synchronize_event":
         if any(event.event in each.events for each in _captures):
             error = acl_error("aclrtSynchronizeEvent(event)", 107028, f"{_INNER}reason=event is captured")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from weakref import WeakKeyDictionary
 
 from npu_emu.core import session as sessions
@@ -19,7 +20,8 @@ def _chosen() -> dict[_Owner, dict[str, int]]:
 
 def _choose(owner: _Owner, cube_num: int, vector_num: int) -> None:
     given = {"cube_core_num": cube_num, "vector_core_num": vector_num}
-    _chosen().setdefault(owner, {}).update({kind: count for kind, count in given.items() if count != -1})
+    counts = {kind: operator.index(count) for kind, count in given.items() if count != -1}
+    _chosen().setdefault(owner, {}).update(counts)
 
 
 def _device(device: int) -> int:

@@ -13,6 +13,7 @@ from torch import Tensor
 from npu_emu.native import library
 from npu_emu.ops import layouts
 from npu_emu.ops.layouts import Format
+from npu_emu.runtime.aliases import as_bytes
 
 
 def get_npu_format(tensor: Tensor) -> Format:
@@ -46,11 +47,6 @@ def _restore(tensor: Tensor, keys: Sequence[str]) -> None:
     torch.ops.npu.npu_format_cast_(tensor, format)
 
 
-def _over(storage: torch.TypedStorage) -> Tensor:
-    untyped = storage._untyped_storage
-    return torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped)
-
-
 def _keep_format_in_deep_copies() -> None:
     plain = torch.TypedStorage._deepcopy
 
@@ -58,7 +54,7 @@ def _keep_format_in_deep_copies() -> None:
     def deepcopy(storage: torch.TypedStorage, memo: dict[Any, Any]) -> torch.TypedStorage:
         copied = plain(storage, memo)
         if storage._untyped_storage.device.type == "npu":
-            layouts.copy_tag(_over(storage), _over(copied))
+            layouts.copy_tag(as_bytes(storage._untyped_storage), as_bytes(copied._untyped_storage))
         return copied
 
     torch.TypedStorage._deepcopy = deepcopy  # type: ignore[method-assign]

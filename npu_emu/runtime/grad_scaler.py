@@ -136,7 +136,8 @@ class GradScaler(torch.amp.GradScaler):
 
     def _maybe_opt_step(self, optimizer: Optimizer, optimizer_state: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if self._has_overflow:
-            return print("Gradient overflow. Skipping step")
+            print("Gradient overflow. Skipping step")
+            return None
         return super()._maybe_opt_step(optimizer, optimizer_state, *args, **kwargs)
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:

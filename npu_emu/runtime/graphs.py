@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import types
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -15,7 +14,7 @@ from npu_emu import findings
 from npu_emu.core import session as sessions
 from npu_emu.errors import ErrorCode, error_suffix
 from npu_emu.native import library
-from npu_emu.runtime import capture, devices, environment, memory, pools, streams, super_kernels
+from npu_emu.runtime import capture, devices, environment, exports, memory, pools, streams, super_kernels
 from npu_emu.runtime.pools import PoolId
 
 _ids = itertools.count(1)
@@ -43,6 +42,7 @@ class NPUGraph:
         self._capture: capture.Capture | None = None
         self._finished: capture.Capture | None = None
         self._pool: PoolId = (0, 0)
+        self.auto_dispatch_capture = False
 
     def capture_begin(self, pool: PoolId | None = None, capture_error_mode: str = "global") -> None:
         stream = streams.current_stream()
@@ -131,6 +131,12 @@ class NPUGraph:
         self._captured("super_kernel_optimize")
 
     def update(self, cpu_update_input: object) -> None:
+        if not self.auto_dispatch_capture:
+            message = (
+                "The current graph configuration does not support update,"
+                "Try to capture by setting auto_dispatch_capture=True during capture"
+            )
+            raise capture.refusal(RuntimeError(message + error_suffix("PTA", ErrorCode.PARAM)))
         raise findings.gap("torch.npu.NPUGraph.update", "Updating a captured graph's arguments is not emulated.")
 
     def debug_dump(self, debug_path: str) -> None:
@@ -142,6 +148,7 @@ _accelerator_graphs: dict[int, NPUGraph] = {}
 
 @library.handler("accelerator_graph")
 def _accelerator_graph(owner: int, method: str, *arguments: Any) -> Any:
+    """Each `torch.accelerator.Graph`, known by its address, is an `NPUGraph` underneath."""
     if method == "destroy":
         _accelerator_graphs.pop(owner, None)
         return None
@@ -156,11 +163,12 @@ class GraphContext:
         npu_graph: NPUGraph,
         pool: PoolId | None = None,
         stream: torch.Stream | None = None,
-        auto_dispatch_capture: bool = False,  # it only prepares for `NPUGraph.update`
+        auto_dispatch_capture: bool = False,
         capture_error_mode: str = "global",
     ) -> None:
         self.npu_graph, self.pool, self.capture_error_mode = npu_graph, pool, capture_error_mode
         self.capture_stream = _usual_stream() if stream is None else stream
+        npu_graph.auto_dispatch_capture = auto_dispatch_capture
 
     def __enter__(self) -> None:
         devices.synchronize()
@@ -186,42 +194,7 @@ def _usual_stream() -> streams.Stream:
     return _usual_streams[device]
 
 
-def _cuda_style_graph(graph: NPUGraph, *, enable_annotations: bool = False, **options: Any) -> GraphContext:
-    if enable_annotations:
-        raise TypeError("make_graphed_callables() got an unexpected keyword argument 'enable_annotations'")
-    return GraphContext(graph, **options)
-
-
-class _TorchWithNpuForCuda:
-    cuda = types.SimpleNamespace(
-        CUDAGraph=NPUGraph,
-        graph=_cuda_style_graph,
-        Stream=streams.Stream,
-        stream=streams.stream,
-        synchronize=devices.synchronize,
-    )
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(torch, name)
-
-
-def make_graphed_callables(*arguments: Any, **keywords: Any) -> Any:
-    """As `torch.cuda.make_graphed_callables`, whose code this runs: it needs nothing of CUDA but these few names."""
-    original = torch.cuda.graphs.make_graphed_callables
-    names = original.__globals__ | {"torch": _TorchWithNpuForCuda(), "graph_pool_handle": pools.new_pool_id}
-    rebound = types.FunctionType(original.__code__, names, argdefs=original.__defaults__)
-    rebound.__kwdefaults__ = original.__kwdefaults__
-    return rebound(*arguments, **keywords)
-
-
-def _not_emulated(name: str) -> Callable[..., NoReturn]:
-    def call(*arguments: object) -> NoReturn:
-        raise findings.gap(f"torch.npu.{name}", "Updating the tasks of a captured graph is not emulated.")
-
-    return call
-
-
-graph_task_group_begin = _not_emulated("graph_task_group_begin")
-graph_task_group_end = _not_emulated("graph_task_group_end")
-graph_task_update_begin = _not_emulated("graph_task_update_begin")
-graph_task_update_end = _not_emulated("graph_task_update_end")
+graph_task_group_begin = exports.not_emulated("torch.npu.graph_task_group_begin")
+graph_task_group_end = exports.not_emulated("torch.npu.graph_task_group_end")
+graph_task_update_begin = exports.not_emulated("torch.npu.graph_task_update_begin")
+graph_task_update_end = exports.not_emulated("torch.npu.graph_task_update_end")

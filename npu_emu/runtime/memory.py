@@ -25,7 +25,10 @@ def started_index(device: DeviceLike) -> int:
 
 def _flat(nested: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, int]]:
     for key, value in nested.items():
-        yield from _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [(f"{prefix}{key}", value)]
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def memory_stats_as_nested_dict(device: DeviceLike = None) -> dict[str, Any]:
@@ -137,7 +140,9 @@ _SUMMARY_ROWS = {
 def _cell(value: int, total: int, *, size: bool) -> str:
     """A pool's figure takes the unit of the total above it."""
     step, units = (1024, ["B ", "KB", "MB", "GB", "TB", "PB"]) if size else (1000, ["  ", "K ", "M "])
-    power = sum(total >= step**each * step * 3 // 4 for each in range(1, len(units)))
+    power = 0
+    while power + 1 < len(units) and total >= 0.75 * step ** (power + 2):  # the next unit, from three digits of it
+        power += 1
     return f"{value // step**power:7d} {units[power]}"
 
 

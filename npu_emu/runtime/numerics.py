@@ -19,6 +19,11 @@ def is_support_inf_nan() -> bool:
     return not session.settings.saturates(session.profile)
 
 
+def _status_tensor() -> torch.Tensor:
+    """The operators of the flag take eight floats, which only say on which device to look."""
+    return torch.empty(8, device="npu")
+
+
 def get_npu_overflow_flag() -> bool:
     """Whether anything has overflowed since the flag was cleared. Saturation mode only."""
     if is_support_inf_nan():
@@ -28,15 +33,15 @@ def get_npu_overflow_flag() -> bool:
         go_on_or_raise(
             failed_check("torch.npu.get_npu_overflow_flag", message, "PTA", ErrorCode.NOT_SUPPORT, source, advice)
         )
-    return bool(torch.ops.npu.npu_get_float_status(torch.empty(8, device="npu"))[0].item())
+    return bool(torch.ops.npu.npu_get_float_status(_status_tensor())[0].item())
 
 
 def clear_npu_overflow_flag() -> None:
     if is_support_inf_nan():
         message = "When soc_version >= Ascend910B1, clear_npu_overflow_flag is useless. Please remove it."
-        return warnings.warn(message, stacklevel=2)
-    torch.ops.npu.npu_clear_float_status(torch.empty(8, device="npu"))
-    return None
+        warnings.warn(message, stacklevel=2)
+    else:
+        torch.ops.npu.npu_clear_float_status(_status_tensor())
 
 
 def npu_check_overflow(grad: float | torch.Tensor) -> bool:

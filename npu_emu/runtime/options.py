@@ -16,6 +16,7 @@ from npu_emu.core import session as sessions
 from npu_emu.errors import ErrorCode, c_integer, did_you_mean, error_suffix
 from npu_emu.findings import failed_check, go_on_or_raise
 from npu_emu.runtime import devices
+from npu_emu.soc.profile import Profile
 
 _COMPATIBLE = "TORCH_NPU_USE_COMPATIBLE_IMPL"
 _CHOICES = {
@@ -36,8 +37,6 @@ _NAMES = {
 }
 _SOURCE = "Ascend/pytorch: torch_npu/csrc/core/npu/register/OptionRegister.cpp"
 
-_mm_bmm_nd = True
-
 
 def _suffix(code: ErrorCode) -> str:
     return error_suffix("PTA", code)
@@ -47,6 +46,15 @@ def _switch(name: str, on: object) -> None:
     set_options({name: "enable" if on else "disable"})
 
 
+def _switch_held_off(name: str, profile: Profile) -> str | None:
+    """The Python name of the option's switch, if this chip cannot turn it on."""
+    if name == "jitCompile" and not profile.legacy_kernels:
+        return "jit_compile"
+    if name == "ALLOW_INTERNAL_FORMAT" and profile.internal_formats == "locked_off":
+        return "allow_internal_format"
+    return None
+
+
 def _accepted(name: str, value: str) -> str:
     """The value that an option takes on this chip when a program asks for `value`."""
     session = sessions.current()
@@ -54,11 +62,7 @@ def _accepted(name: str, value: str) -> str:
         advice = f"Remove the option, or correct its name.{did_you_mean(name, _NAMES)}"
         message = f"invalid npu option name:{name}"
         go_on_or_raise(failed_check("torch.npu.set_option", message, source=_SOURCE, advice=advice))
-    locked = {
-        "jitCompile": not session.profile.legacy_kernels and "jit_compile",
-        "ALLOW_INTERNAL_FORMAT": session.profile.internal_formats == "locked_off" and "allow_internal_format",
-    }
-    if value == "enable" and (switch := locked.get(name)):
+    if value == "enable" and (switch := _switch_held_off(name, session.profile)):
         session.warn(
             f"Current device only support {switch}=False, "
             "the requested value True is invalid and has been reverted to False."
@@ -105,8 +109,6 @@ def set_option(option: dict[str, Any]) -> None:
     """Set compiler and runtime options by name."""
     if not isinstance(option, dict):
         raise TypeError("npu option must be a dict." + _suffix(ErrorCode.PARAM))
-    if option.get("MM_BMM_ND_ENABLE") in ("enable", "disable"):
-        set_mm_bmm_format_nd(option["MM_BMM_ND_ENABLE"] == "enable")
     for name, value in option.items():
         if name in _CHOICES and str(value) not in _CHOICES[name]:
             raise ValueError(f"value of {name} should be in {_CHOICES[name]} but got {value}{_suffix(ErrorCode.PARAM)}")
@@ -133,12 +135,11 @@ def is_jit_compile_false() -> bool:
 
 def set_mm_bmm_format_nd(is_nd: bool = True) -> None:
     """Whether `Module.to` leaves the weights of linear layers in ND rather than casting them to NZ."""
-    global _mm_bmm_nd
-    _mm_bmm_nd = bool(is_nd)
+    _switch("MM_BMM_ND_ENABLE", is_nd)
 
 
 def get_mm_bmm_format_nd() -> bool:
-    return _mm_bmm_nd
+    return get_option("MM_BMM_ND_ENABLE") != b"disable"
 
 
 def use_compatible_impl(is_enable: bool) -> None:

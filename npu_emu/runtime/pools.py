@@ -80,6 +80,20 @@ def caching_allocator_delete(mem_ptr: int) -> None:
         raise RuntimeError(f"invalid device pointer: {mem_ptr:#x}{error_suffix('PTA', ErrorCode.PTR)}")
 
 
+def erase_stream(tensor: torch.Tensor, stream: streams.Stream) -> None:
+    """Undo `tensor.record_stream(stream)`, so that the tensor's block can be used again as soon as it is freed.
+
+    Here every block can, since the work of all streams has finished. The race detector keeps the record.
+    """
+    for name, value, kind, wanted in (
+        ("tensor", tensor, torch.Tensor, "torch.Tensor"),
+        ("stream", stream, streams.Stream, "torch_npu.npu.Stream"),
+    ):
+        if not isinstance(value, kind):
+            message = f"{name} should be {wanted}, could not be {type(value)}"
+            raise TypeError(message + error_suffix("PTA", ErrorCode.TYPE))
+
+
 class NPUPluggableAllocator:
     def __init__(self, path_to_so_file: str, alloc_fn_name: str, free_fn_name: str) -> None:
         raise findings.gap("torch.npu.NPUPluggableAllocator", "An allocator that calls CANN itself is not emulated.")

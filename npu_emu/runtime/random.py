@@ -30,13 +30,14 @@ def _every_generator() -> Iterable[torch.Generator]:
 
 
 def _lazy_generator(device: DeviceLike = None) -> torch.Generator:
+    """As in torch_npu only the index counts, so `torch.cuda.get_rng_state("cuda")` works after `transfer_to_npu`."""
     index = torch.device(device).index if isinstance(device, str | torch.device) else device
     return _generator(library.call("current_device") if index is None else devices.valid_index(index))
 
 
 def generator_of(device: DeviceLike) -> torch.Generator:
     sessions.start()
-    return default_generators()[devices.index_of(device, optional=True)]
+    return _lazy_generator(device)
 
 
 def manual_seed(seed: int) -> None:

@@ -27,7 +27,7 @@ def watch(watcher: Watcher, kinds: Collection[EventKind]) -> None:
 
 
 def _update() -> None:
-    wanted = EVENT_KINDS if _of_plugins else {kind for kinds in _own.values() for kind in kinds}
+    wanted = EVENT_KINDS if _of_plugins else {kind for kinds in tuple(_own.values()) for kind in kinds}
     library.call("watch", sum(1 << EVENT_KINDS.index(kind) for kind in wanted))
 
 

@@ -9,7 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,7 +26,13 @@ _NPU = torch._C._autograd.DeviceType.PrivateUse1.value
 # A stream's id is its pool's number, from 1, times this, plus its place in the pool. The default stream is 0.
 _POOL_SPAN = 1 << 12
 _SYNC_LAUNCH_POOL = 15
+
+# A stream's handle looks like an aligned pointer, in a region for its device.
 _HANDLE_BASE = 0x7E0000000000
+_HANDLE_REGION = 1 << 24
+_HANDLE_ALIGNMENT = 16
+
+_NO_SHARED_EVENTS = "Sharing an event between processes is not emulated."
 
 _turns: defaultdict[tuple[int, int], Iterator[int]] = defaultdict(itertools.count)
 _turns_lock = threading.Lock()
@@ -56,7 +62,14 @@ def _pool_stream(device: int, priority: int) -> int:
 @library.handler("stream_handle")
 def handle_of(device: int, stream_id: int) -> int:
     """A number that stands in for the stream's `aclrtStream` pointer."""
-    return _HANDLE_BASE + (device << 24) + (stream_id << 4)
+    return _HANDLE_BASE + device * _HANDLE_REGION + stream_id * _HANDLE_ALIGNMENT
+
+
+def _a_stream(value: object) -> torch.Stream:
+    """torch's methods read any object as a stream, and crash on some."""
+    if not isinstance(value, torch.Stream):
+        raise TypeError(f"Expected a stream, but got {type(value).__name__}.")
+    return value
 
 
 class Stream(torch.Stream):
@@ -88,6 +101,9 @@ class Stream(torch.Stream):
 
     def wait_event(self, event: torch.Event) -> None:
         event.wait(self)
+
+    def wait_stream(self, stream: torch.Stream) -> None:
+        super().wait_stream(_a_stream(stream))
 
     def record_event(self, event: torch.Event | None = None) -> torch.Event:
         event = Event() if event is None else event
@@ -126,10 +142,11 @@ class ExternalStream(Stream):
     """The stream behind a handle that `npu_stream` gave out."""
 
     def __new__(cls, stream_ptr: int, device: DeviceLike = None) -> ExternalStream:
-        index, offset = divmod(stream_ptr - _HANDLE_BASE, 1 << 24)
-        if not 0 <= index < devices.device_count() or offset % 16:
+        index, offset = divmod(stream_ptr - _HANDLE_BASE, _HANDLE_REGION)
+        stream_id, misalignment = divmod(offset, _HANDLE_ALIGNMENT)
+        if misalignment or not 0 <= index < devices.device_count():
             raise findings.gap("torch.npu.ExternalStream", "A stream that was made outside torch is not emulated.")
-        return super().__new__(cls, stream_id=offset >> 4, device_index=index, device_type=_NPU)  # type: ignore[return-value]
+        return super().__new__(cls, stream_id=stream_id, device_index=index, device_type=_NPU)  # type: ignore[return-value]
 
 
 def note_host_time(step: object = None) -> None:
@@ -154,11 +171,11 @@ class Event(torch.Event):
         return self.event_id
 
     def record(self, stream: torch.Stream | None = None) -> None:
-        super().record(current_stream() if stream is None else stream)
+        super().record(current_stream() if stream is None else _a_stream(stream))
         self._time = time.perf_counter_ns()
 
     def wait(self, stream: torch.Stream | None = None) -> None:
-        super().wait(current_stream() if stream is None else stream)
+        super().wait(current_stream() if stream is None else _a_stream(stream))
 
     def recorded_time(self) -> int:
         """Microseconds on this computer's clock."""
@@ -182,7 +199,11 @@ class Event(torch.Event):
         return (end_event._time - self._time) / 1e6
 
     def ipc_handle(self) -> bytes:
-        raise findings.gap("torch.npu.Event.ipc_handle", "Sharing an event between processes is not emulated.")
+        raise findings.gap("torch.npu.Event.ipc_handle", _NO_SHARED_EVENTS)
+
+    @classmethod
+    def from_ipc_handle(cls, device: DeviceLike, handle: bytes) -> Event:
+        raise findings.gap("torch.npu.Event.from_ipc_handle", _NO_SHARED_EVENTS)
 
     @property
     def _as_parameter_(self) -> ctypes.c_void_p:
@@ -240,14 +261,21 @@ def set_stream(stream: torch.Stream | None) -> None:
         raise
 
 
-def _restore(streams: Iterable[tuple[int, int]], device: int) -> None:
-    for each in streams:
-        library.call("restore_stream", *each)
-    devices.restore_device(device)
+class _Position(NamedTuple):
+    """This thread's current device, and the id of its current stream on some devices."""
 
+    device: int
+    stream_ids: dict[int, int]
 
-def _current_ids(indices: Iterable[int]) -> list[tuple[int, int]]:
-    return [(index, library.call("current_stream", index)) for index in indices]
+    @classmethod
+    def now(cls, indices: Iterable[int]) -> _Position:
+        return cls(library.call("current_device"), {index: library.call("current_stream", index) for index in indices})
+
+    def restore(self) -> None:
+        """Unlike a switch, this cannot be refused."""
+        for index, stream_id in self.stream_ids.items():
+            library.call("restore_stream", index, stream_id)
+        devices.restore_device(self.device)
 
 
 class StreamContext:
@@ -255,29 +283,28 @@ class StreamContext:
 
     def __init__(self, stream_ctx: torch.Stream | None) -> None:
         self.stream = stream_ctx
-        self._entered: list[tuple[list[tuple[int, int]], int]] = []
+        self._entered_from: list[_Position] = []
 
     def __enter__(self) -> None:
         if self.stream is not None:
-            device = devices.current_device()
-            before = _current_ids({device, self.stream.device_index}), device
+            before = _Position.now({devices.current_device(), self.stream.device_index})
             set_stream(self.stream)
-            self._entered.append(before)
+            self._entered_from.append(before)
 
     def __exit__(self, *exception: Any) -> None:
         if self.stream is not None:
-            _restore(*self._entered.pop())
+            self._entered_from.pop().restore()
 
 
 @contextmanager
 def from_the_start() -> Iterator[None]:
     """Run a block from device 0, which every chip has, on the default streams, and then come back."""
-    before = _current_ids(range(MOST_DEVICES)), library.call("current_device")
-    _restore([(index, 0) for index, stream_id in before[0] if stream_id], 0)
+    before = _Position.now(range(MOST_DEVICES))
+    _Position(0, {index: 0 for index, stream_id in before.stream_ids.items() if stream_id}).restore()
     try:
         yield
     finally:
-        _restore(*before)
+        before.restore()
 
 
 def stream(stream: torch.Stream | None) -> StreamContext:

@@ -26,7 +26,7 @@ def set_sync_debug_mode(debug_mode: int | str) -> None:
         raise RuntimeError(
             f"invalid value of debug_mode, expected one of {expected}{error_suffix('PTA', ErrorCode.PARAM)}"
         )
-    _mode = _MODES.index(debug_mode) if isinstance(debug_mode, str) else debug_mode
+    _mode = _MODES.index(debug_mode) if isinstance(debug_mode, str) else int(debug_mode)
     signals.watch(_on_synchronize, ["synchronize_stream"] if _mode else [])
 
 

@@ -9,7 +9,16 @@ import torch
 
 from npu_emu.core import session as sessions
 from npu_emu.native import library
-from npu_emu.runtime import allocator, amp, formats, numerics, patches, races, signals
+from npu_emu.runtime import (
+    allocator,
+    amp,
+    formats,
+    numerics,
+    patches,
+    races,
+    shortages,  # noqa: F401  (it answers the native layer)
+    signals,
+)
 
 QUANTIZED_DTYPES = [torch.quint8, torch.quint4x2, torch.quint2x4, torch.qint32, torch.qint8]
 

@@ -110,7 +110,7 @@ def test_safetensors_reads_and_writes_the_device(tmp_path):
 @pytest.mark.parametrize("export", [lambda tensor: tensor, torch.utils.dlpack.to_dlpack], ids=["tensor", "capsule"])
 def test_dlpack_shares_the_bytes(export):
     tensor = torch.zeros(2, 3).npu(torch.npu.device_count() - 1)
-    alias = torch.from_dlpack(export(tensor.t()))
+    alias = torch.from_dlpack(ext_tensor=export(tensor.t()))
     alias[2].add_(1)
     assert (alias.device, tensor.tolist()) == (tensor.device, [[0, 0, 1], [0, 0, 1]])
     del tensor
@@ -142,6 +142,19 @@ def test_a_forked_worker_cannot_use_the_device_even_if_the_program_has_not():
         next(iter(loader))
     """
     assert "Cannot re-initialize NPU in forked subprocess" in run_python(code, check=False).stderr
+
+
+def test_a_forked_child_may_load_data_for_the_cpu():
+    def load():
+        with npu_emu.record() as found:
+            batches = [batch.item() for batch in DataLoader([3, 4], num_workers=1, multiprocessing_context="fork")]
+        assert (batches, found) == ([3, 4], [])
+
+    torch.npu.init()
+    child = torch.multiprocessing.get_context("fork").Process(target=load)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
 
 
 def test_a_spawned_process_shares_the_tensor(tmp_path):

@@ -39,8 +39,9 @@ def test_drop_path_begins_with_the_second_pass():
     assert layer(x).cpu().unique(dim=0).tolist() == [[0] * 3, [2] * 3]
 
 
-def test_dropout_with_a_byte_mask_only_drops_in_training():
-    layer, x = DropoutWithByteMask(0.5), torch.ones(64).npu()
+@pytest.mark.parametrize("kind", [DropoutWithByteMask, torch.nn.DropoutWithByteMask], ids=["contrib", "torch.nn"])
+def test_dropout_with_a_byte_mask_only_drops_in_training(kind):
+    layer, x = kind(0.5), torch.ones(64).npu()
     assert set(layer(x).tolist()) == {0, 2} and torch.equal(layer.eval()(x), x)
 
 

@@ -35,6 +35,24 @@ def test_a_gap_can_be_imported_but_not_used(path):
     assert kinds(found) == ["gap"]
 
 
+def test_a_name_is_the_same_through_its_module_and_its_package():
+    from torch_npu.contrib.module.drop_path import NpuDropPath
+    from torch_npu.npu.mstx import mstx
+    from torch_npu.optim.npu_fused_adam import NpuFusedAdam
+
+    assert NpuDropPath is torch_npu.contrib.NpuDropPath
+    assert (mstx, NpuFusedAdam) == (torch.npu.mstx, torch_npu.optim.NpuFusedAdam)
+
+
+def test_a_module_of_gaps_can_be_imported_but_no_invented_one():
+    from torch_npu.npu.npugraph_ex.scope import limit_core_num
+
+    with pytest.raises(npu_emu.NotEmulatedError, match="npugraph_ex.scope.limit_core_num"):
+        limit_core_num(1, 1)
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("torch_npu.optim.npu_fused_lion")
+
+
 def test_dtype_names_are_acl_codes_plus_256():
     assert (torch_npu.float32, torch_npu.int4, torch_npu.hifloat8, torch_npu.float4_e1m2fn_x2) == (256, 285, 290, 297)
 

@@ -47,6 +47,13 @@ def test_weights_take_internal_formats_only_when_the_switches_ask():
         assert formats(model().npu()) == ["ND", "FRACTAL_Z", "NCHW", "NC1HWC0"]
 
 
+def test_a_switch_for_weights_ends_with_its_chip():
+    with npu_emu.use("ascend910b"):
+        torch.npu.set_option({"MM_BMM_ND_ENABLE": "disable"})
+        assert not torch.npu.get_mm_bmm_format_nd()
+    assert torch.npu.get_mm_bmm_format_nd()
+
+
 def test_lazy_modules_move_before_they_have_a_shape():
     assert nn.parameter.UninitializedParameter().npu().is_npu
     layer = nn.LazyLinear(3).npu()

@@ -123,6 +123,20 @@ def test_graphed_callables_train_like_the_module():
     )
 
 
+def test_graphed_callables_refuse_the_autocast_cache():
+    with torch.autocast("npu"), pytest.raises(RuntimeError, match="does not support the autocast caching"):
+        torch.npu.make_graphed_callables(torch.sin, (ones().requires_grad_(),))
+
+
+@pytest.mark.parametrize(("prepared", "kind"), [(False, "error"), (True, "gap")])
+def test_an_update_is_refused_unless_the_capture_prepared_for_it(prepared, kind):
+    with torch.npu.graph(graph := torch.npu.NPUGraph(), auto_dispatch_capture=prepared):
+        ones()
+    with npu_emu.record() as findings, pytest.raises(RuntimeError):
+        graph.update([{}])
+    assert kinds(findings) == [kind]
+
+
 def test_torchs_own_graph_class_captures_too():
     x, graph = ones(), torch.accelerator.Graph()
     with torch.Stream(), graph:

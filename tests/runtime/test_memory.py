@@ -4,12 +4,13 @@ import resource
 
 import pytest
 import torch
+import torch_npu
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 import npu_emu
-from npu_emu.runtime import allocator
+from npu_emu.runtime import shortages
 from support import kinds
 
 MIB, GIB = 2**20, 2**30
@@ -176,7 +177,7 @@ def test_the_cpu_kernels_scratch_space_is_not_charged(chip):
 
 def test_the_hosts_limit_is_called_the_hosts(chip, monkeypatch):
     chip()
-    monkeypatch.setattr(allocator, "_host_available", lambda: GIB)
+    monkeypatch.setattr(shortages, "_host_available", lambda: GIB)
     for make in (lambda: torch.zeros(GIB, device="npu"), lambda: empty(2 * GIB).fill_(1)):
         with pytest.raises(npu_emu.NotEmulatedError, match="host is out of memory, not the emulated chip"):
             make()
@@ -253,6 +254,43 @@ def test_a_snapshot_names_the_line_that_allocated(chip, tmp_path):
     block = snapshot["segments"][-1]["blocks"][0]
     assert (block["requested_size"], block["frames"][0]["name"]) == (tensor.numel(), "empty")
     assert [step["action"] for step in snapshot["device_traces"][31]] == ["segment_alloc", "alloc"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "text"),
+    [
+        ({"enabled": True}, TypeError, "incompatible function arguments"),
+        ({"context": "every"}, RuntimeError, "(?s)expected context to be.*ERR00008"),
+        ({"max_entries": None}, TypeError, "max_entries"),
+    ],
+)
+def test_history_refuses_what_upstream_does(arguments, error, text):
+    with pytest.raises(error, match=text):
+        torch.npu.memory._record_memory_history(**arguments)
+
+
+def test_a_snapshot_that_cannot_be_written_does_not_hide_the_shortage(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("OOM_SNAPSHOT_ENABLE", "1")
+    for folder in (tmp_path / "missing", tmp_path):
+        monkeypatch.setenv("OOM_SNAPSHOT_PATH", str(folder))
+        with pytest.raises(torch.OutOfMemoryError):
+            empty(2**50)
+    assert capsys.readouterr().err.count("could not write the memory snapshot") == 1
+    (file,) = tmp_path.glob("oom_snapshot_*.pickle")
+    assert "segments" in pickle.loads(file.read_bytes())
+
+
+def test_a_block_is_free_at_once_after_erase_stream(chip):
+    chip()
+    tensor, side = empty(15 * MIB), torch.npu.Stream()
+    reserved = torch.npu.memory_reserved()
+    tensor.record_stream(side)
+    torch_npu.erase_stream(tensor, side)
+    del tensor
+    tensor = empty(15 * MIB)
+    assert torch.npu.memory_reserved() == reserved
+    with pytest.raises(TypeError, match="(?s)stream should be torch_npu.npu.Stream.*ERR00002"):
+        torch_npu.erase_stream(tensor, 0)
 
 
 def test_pinned_memory_is_known_counted_and_reused():

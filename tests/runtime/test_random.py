@@ -52,3 +52,10 @@ def test_fork_rng_and_checkpointing_restore_the_state():
     y = torch.utils.checkpoint.checkpoint(torch.nn.functional.dropout, x, use_reentrant=False)
     y.sum().backward()
     assert torch.equal(x.grad, y)
+
+
+def test_a_state_is_found_by_the_devices_index_alone():
+    with npu_emu.use("ascend950"), torch.npu.device(1):
+        torch.npu.manual_seed(7)
+        states = [torch.npu.get_rng_state(device).tolist() for device in (1, "cuda", "cuda:1", "cuda:0")]
+    assert states[0] == states[1] == states[2] != states[3]

@@ -12,17 +12,18 @@ from npu_emu.ops import custom as _custom  # noqa: E402
 from npu_emu.ops import dumps as _dumps  # noqa: E402
 from npu_emu.runtime import dtype_codes as _dtype_codes  # noqa: E402
 from npu_emu.runtime import exports as _exports  # noqa: E402
-from torch_npu import npu  # noqa: E402
+from npu_emu.runtime.pools import erase_stream  # noqa: E402
+from torch_npu import _listed, npu  # noqa: E402
 from torch_npu.npu._format import *  # noqa: E402
 
-_SUBMODULES = "_C atb contrib distributed multiprocessing op_plugin optim profiler utils version"
-_PUBLIC_GAPS = "HiFloat8Tensor erase_stream matmul_checksum"
+_SUBMODULES = "_C atb contrib distributed jit multiprocessing op_plugin optim profiler utils version"
+_PUBLIC_GAPS = "HiFloat8Tensor matmul_checksum"
 _ATB_GAPS = """
     _npu_flash_attention_qlens _npu_flash_attention_unpad_v2 _npu_flash_attention_v3 _npu_group_topk
     _npu_paged_attention_quant _npu_paged_attention_splitfuse_v2 _npu_quant_rms_norm
 """
 
-__all__ = [*_PUBLIC_GAPS.split(), *(name for name, public in _custom.names().items() if public)]
+__all__ = ["erase_stream", *_PUBLIC_GAPS.split(), *(name for name, public in _custom.names().items() if public)]
 
 _atb.install()
 _combining.install()

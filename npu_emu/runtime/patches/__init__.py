@@ -9,7 +9,7 @@ import torch
 
 from npu_emu.core import session as sessions
 from npu_emu.runtime import environment, exports, versions
-from npu_emu.runtime.patches import attention, data, modules, notices, sharing
+from npu_emu.runtime.patches import attention, data, data_parallel, modules, notices, sharing
 
 
 def _transfer_if_asked() -> None:
@@ -24,7 +24,7 @@ def _transfer_if_asked() -> None:
 
 def install() -> None:
     vars(torch.version)["__getattr__"], _ = exports.on_demand("torch.version", {"cann": versions.get_cann_version})
-    for group in (attention, data, modules, notices, sharing):
+    for group in (attention, data, data_parallel, modules, notices, sharing):
         group.install()
     sessions.on_start.insert(0, environment.check)
     _transfer_if_asked()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from npu_emu import findings
+from npu_emu.core import session as sessions
 from npu_emu.native import library
 from npu_emu.ops.layouts import Format
 from npu_emu.runtime import devices
@@ -70,16 +71,17 @@ def rebuild_old_tensor(
     return tensor.requires_grad_(requires_grad)
 
 
-def _from_dlpack(original: Callable[..., Tensor], source: Any, **keywords: Any) -> Tensor:
+def _from_dlpack(original: Callable[..., Tensor], ext_tensor: Any, **keywords: Any) -> Tensor:
     """torch first asks for the DLPack device, which an npu tensor cannot name. Its capsule is enough."""
-    if isinstance(source, Tensor) and source.device.type == "npu":
-        source = source.__dlpack__()
-    return original(source, **keywords)
+    if isinstance(ext_tensor, Tensor) and ext_tensor.device.type == "npu":
+        ext_tensor = ext_tensor.__dlpack__()
+    return original(ext_tensor, **keywords)
 
 
 def _start_workers(original: Callable[..., None], self: Any, *arguments: Any, **keywords: Any) -> None:
     """torch_npu synchronises before it starts workers. That starts the device, so a forked worker cannot use it."""
-    if devices.is_available():
+    # In a forked child that fails too, but torch_npu goes on, so there is nothing to report.
+    if devices.is_available() and not sessions.in_bad_fork():
         try:
             devices.synchronize()
         except RuntimeError as error:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from npu_emu.core import session as sessions
 from npu_emu.ops.layouts import Format
-from npu_emu.runtime import devices, options
+from npu_emu.runtime import contrib, devices, options
 from npu_emu.runtime.patches.tools import around
 
 
@@ -33,7 +33,9 @@ def cast_weight(self: nn.Module, device: torch.device | str | None) -> None:
     if "npu" not in str(device) or not devices.is_available():
         return
     nz_matmul, jit_compile = not options.get_mm_bmm_format_nd(), not options.is_jit_compile_false()
-    for module in self.modules() if nz_matmul or jit_compile else ():
+    if not (nz_matmul or jit_compile):
+        return
+    for module in self.modules():
         code, names = _preferred_format(module, nz_matmul, jit_compile)
         for name, tensor in (module._parameters | module._buffers).items():
             if name in names and tensor is not None and not nn.parameter.is_lazy(tensor):
@@ -75,6 +77,8 @@ def install() -> None:
     for method in (npu, cast_weight):
         setattr(nn.Module, method.__name__, method)
     around(nn.Module, "to", _to)
+    vars(nn).update(DropoutWithByteMask=contrib.DropoutWithByteMask)
+    vars(nn.functional).update(dropout_with_byte_mask=contrib.dropout_with_byte_mask)
     # A lazy module's parameters refuse every method that is not listed.
     nn.parameter.UninitializedTensorMixin._allowed_methods.append(Tensor.npu)  # type: ignore[attr-defined]
     around(sys.modules["torch.optim.optimizer"], "_get_foreach_kernels_supported_devices", _foreach_devices)

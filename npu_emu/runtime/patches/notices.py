@@ -14,7 +14,6 @@ from npu_emu import findings
 from npu_emu.core import session as sessions
 from npu_emu.errors import ErrorCode, NotEmulatedError, error_suffix
 from npu_emu.ops import custom
-from npu_emu.runtime import exports
 from npu_emu.runtime.patches.tools import around
 
 
@@ -47,5 +46,3 @@ def install() -> None:
     around(sys, "excepthook", _excepthook)
     for name in custom.names():
         vars(torch).setdefault(name, _retired(name))
-    for module, name in ((torch.nn, "DropoutWithByteMask"), (torch.nn.functional, "dropout_with_byte_mask")):
-        setattr(module, name, exports.not_emulated(f"{module.__name__}.{name}"))

@@ -20,6 +20,7 @@ from torch.profiler.profiler import profile as torch_profile
 from npu_emu import findings
 from npu_emu.core import session as sessions
 from npu_emu.errors import NotEmulatedError
+from npu_emu.runtime import exports
 from npu_emu.runtime.profiler.options import ExperimentalConfig, ProfilerActivity, log
 
 HOST_TIMES = "npu-emu: host times, not NPU times"
@@ -168,6 +169,13 @@ class profile:
             log("Invalid profiling path.")
         else:
             _write(Path(output_path), self._events)
+
+    enable_profiler_in_child_thread = staticmethod(
+        exports.not_emulated("torch_npu.profiler.profile.enable_profiler_in_child_thread")
+    )
+    disable_profiler_in_child_thread = staticmethod(
+        exports.not_emulated("torch_npu.profiler.profile.disable_profiler_in_child_thread")
+    )
 
     def export_stacks(self, output_path: str, metric: str = "self_cpu_time_total") -> None:
         raise findings.gap("torch_npu.profiler.profile.export_stacks", "Exporting stacks with times is not emulated.")

@@ -3,5 +3,5 @@ from torch_npu.contrib import function, module
 from torch_npu.contrib.module import NpuDropPath
 
 __getattr__, __dir__ = _exports.on_demand(
-    __name__, {name: f"{part.__name__}:{name}" for part in (function, module) for name in part._GAPS.split()}
+    __name__, {name: f"{part.__name__}:{name}" for part in (function, module) for name in part.GAPS.split()}
 )

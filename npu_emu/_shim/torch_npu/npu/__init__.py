@@ -2,24 +2,21 @@
 
 from npu_emu.core.session import call_when_started as _lazy_call
 from npu_emu.core.session import in_bad_fork as _is_in_bad_fork
-from npu_emu.runtime import controls as _controls
 from npu_emu.runtime import exports as _exports
 from npu_emu.runtime import legacy_types as _legacy_types
 from npu_emu.runtime import random as _random
-from npu_emu.runtime.controls import (
-    current_blas_handle,
-    disable_deterministic_with_backward,
-    enable_deterministic_with_backward,
-    ipc_collect,
-    preferred_linalg_library,
-    sdp_kernel,
-    set_deterministic_level,
-    set_op_timeout_ms,
-)
+from npu_emu.runtime.backend_switches import SDP_SWITCHES as _SDP_SWITCHES
+from npu_emu.runtime.backend_switches import preferred_linalg_library, sdp_kernel
+from npu_emu.runtime.controls import current_blas_handle, ipc_collect, set_op_timeout_ms
 from npu_emu.runtime.controls import launch_host_func as _launch_host_func
 from npu_emu.runtime.controls import sleep as _sleep
 from npu_emu.runtime.controls import subscribe_report as _subscribe_report
 from npu_emu.runtime.controls import subscribe_report as _unsubscribe_report
+from npu_emu.runtime.determinism import (
+    disable_deterministic_with_backward,
+    enable_deterministic_with_backward,
+    set_deterministic_level,
+)
 from npu_emu.runtime.devices import (
     can_device_access_peer,
     device_count,
@@ -33,7 +30,6 @@ from npu_emu.runtime.devices import (
 )
 from npu_emu.runtime.devices import init as _lazy_init
 from npu_emu.runtime.memory import mem_get_info
-from npu_emu.runtime.profiler.marks import mstx
 from npu_emu.runtime.random import generator_of as _get_generator
 from npu_emu.runtime.random import get_rng_state_offset as _get_rng_state_offset
 from npu_emu.runtime.random import set_rng_state_offset as _set_rng_state_offset
@@ -42,6 +38,7 @@ from torch_npu.npu._synchronization import *
 from torch_npu.npu.autocast_utils import *
 from torch_npu.npu.graphs import *
 from torch_npu.npu.memory import *
+from torch_npu.npu.mstx import mstx
 from torch_npu.npu.npu_config import *
 from torch_npu.npu.random import *
 from torch_npu.npu.streams import Event, ExternalEvent, ExternalStream, Stream, SyncLaunchStream
@@ -60,20 +57,20 @@ from torch_npu.npu.utils import (
     synchronize,
 )
 
-globals().update(_controls.SDP_SWITCHES, **_legacy_types.TYPES)
+globals().update(_SDP_SWITCHES, **_legacy_types.TYPES)
 
 _GAPS = """
     NpuGraphOpHandler check_uce_in_memory npurt obfuscation_calculate obfuscation_finalize obfuscation_initialize
     register_npu_graph_handler restart_device stop_device stress_detect utilization
 """
-_UNLISTED = {"get_soc_version", "preferred_linalg_library", "sdp_kernel", *_controls.SDP_SWITCHES}
+_UNLISTED = {"get_soc_version", "preferred_linalg_library", "sdp_kernel", *_SDP_SWITCHES}
 
 __all__ = sorted({*_exports.public_names(__name__), *_GAPS.split()} - _UNLISTED)
 
 __getattr__, __dir__ = _exports.on_demand(
     __name__,
     {
-        **_exports.submodules(__name__, "aclnn amp"),
+        **_exports.submodules(__name__, "aclnn amp npugraph_ex"),
         **_exports.gaps(__name__, _GAPS),
         "default_generators": _random.default_generators,
         "_initialized": is_initialized,

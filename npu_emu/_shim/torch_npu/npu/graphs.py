@@ -1,3 +1,4 @@
+from npu_emu.runtime.graphed_callables import make_graphed_callables
 from npu_emu.runtime.graphs import GraphContext as graph
 from npu_emu.runtime.graphs import (
     NPUGraph,
@@ -6,7 +7,6 @@ from npu_emu.runtime.graphs import (
     graph_task_update_begin,
     graph_task_update_end,
     is_current_stream_capturing,
-    make_graphed_callables,
 )
 from npu_emu.runtime.pools import new_pool_id as graph_pool_handle
 from npu_emu.runtime.super_kernels import mark_scope as super_kernel_scope_begin

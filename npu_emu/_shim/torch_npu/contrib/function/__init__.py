@@ -1,11 +1,11 @@
 from npu_emu.runtime import exports as _exports
 from npu_emu.runtime.contrib import dropout_with_byte_mask
 
-_GAPS = """
-    matmul_transpose npu_batched_multiclass_nms npu_bbox_coder_decode_xywh2xyxy
+GAPS = """
+    fuse_add_softmax_dropout matmul_transpose npu_batched_multiclass_nms npu_bbox_coder_decode_xywh2xyxy
     npu_bbox_coder_encode_xyxy2xywh npu_bbox_coder_encode_yolo npu_ciou npu_diou npu_fast_condition_index_put
     npu_fused_attention npu_fused_attention_with_layernorm npu_giou npu_iou npu_multiclass_nms npu_ptiou
     npu_single_level_responsible_flags roll
 """
 
-__getattr__, __dir__ = _exports.only_gaps(__name__, _GAPS)
+__getattr__, __dir__ = _exports.only_gaps(__name__, GAPS)

@@ -277,6 +277,14 @@ def test_elapsed_time_is_marked_as_the_hosts():
     assert "nothing about the chip" in findings[0].message
 
 
+def test_only_a_stream_is_taken_for_a_stream():
+    event = torch.npu.Event()
+    event.record()
+    for use in (event.record, event.wait, torch.npu.current_stream().wait_stream):
+        with pytest.raises(TypeError, match="Expected a stream, but got int"):
+            use(0)
+
+
 def test_sync_debug_mode():
     x = torch.ones(2, device="npu")
     torch.npu.set_sync_debug_mode("error")

@@ -1,0 +1,1 @@
+from npu_emu.runtime.profiler.marks import annotate, mstx

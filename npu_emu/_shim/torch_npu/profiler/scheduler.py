@@ -1,0 +1,3 @@
+from torch.profiler.profiler import ProfilerAction
+
+from npu_emu.runtime.profiler.options import Schedule
