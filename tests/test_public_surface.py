@@ -81,7 +81,7 @@ def _variables():
 def _pytest_names():
     source = inspect.getsource(_pytest)
     yield from (f"pytest {name}" for name in re.findall(r'add(?:option|ini)\(\s*"([\w-]+)"', source))
-    yield from (f"pytest marker {name}" for name in _pytest.MARKERS)
+    yield from (f"pytest marker {name}" for name in re.findall(r'"(\w+)\(\*chips', source))
 
 
 def _words():
