@@ -13,12 +13,12 @@ from collections.abc import Callable
 from functools import partial
 from importlib import metadata
 
-from npu_emu import _finder, manager
+from npu_emu import manager
 from npu_emu.cli.output import console
 from npu_emu.config import Settings
 from npu_emu.errors import BuildError, ConfigError, PluginError
+from npu_emu.report import chips
 from npu_emu.report.runner import NO_NUMPY
-from npu_emu.soc.loader import Catalog
 
 _TESTED_TORCH = ("2.13", "2.14")
 _TRIAL = """
@@ -38,8 +38,7 @@ def _torch() -> str:
 
 
 def _no_rival() -> str:
-    if real := _finder.real_torch_npu():
-        raise ConfigError(f"A real torch_npu is installed at {real}, so npu-emu stays off.")
+    chips.check_no_real_torch_npu()
     return "no real one is installed"
 
 
@@ -86,7 +85,7 @@ def run(options: Namespace) -> int:
         "NPU_SOC": lambda: manager.catalog().load(soc).name if soc else "unset, so the emulator is off",
         "native layer": _native_layer,
         "hccl": _process_group,
-        "device": partial(_trial, soc or Catalog().names()[0]),
+        "device": partial(_trial, soc or chips.shipped_names()[0]),
     }
     for name, check in checks.items():
         try:

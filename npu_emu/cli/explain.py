@@ -16,7 +16,7 @@ from npu_emu.errors import ConfigError, did_you_mean
 from npu_emu.report import chips, parsing
 from npu_emu.rules import Check, Operator, Rule
 
-_PREFIXES = ("torch.ops.", "torch.nn.functional.", "torch.Tensor.", "torch_npu.", "torch.", "Tensor.", "F.")
+_PREFIXES = ("torch_npu.", "torch.", "ops.", "nn.", "functional.", "Tensor.", "F.")
 _PLACES = {
     "device": "runs on the chip",
     "cpu": "falls back to the CPU",
@@ -36,7 +36,9 @@ def _overloads(text: str) -> list[str]:
         exact = full.removesuffix(".default")
         if found := sorted(each for each in known if each == exact or each.startswith(f"{full}.")):
             return found
-    spellings = {operators.split(each)[0].partition("::")[2] for each in known if each.startswith(("aten::", "npu::"))}
+    spellings = {each.partition("::")[2] for each in known if each.startswith(("aten::", "npu::"))}
+    if "." not in name:
+        spellings = {each.partition(".")[0] for each in spellings}
     raise ConfigError(f"No operator is named {text!r}.{did_you_mean(name.rpartition('::')[2], spellings)}")
 
 

@@ -10,15 +10,18 @@ from npu_emu.cli.output import console, print_table
 from npu_emu.soc.profile import Facts, Profile
 
 
-def shown(profile: Profile, key: str) -> str:
-    value = getattr(profile, key)
+def _text(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, tuple | dict):
-        return ", ".join(map(str, value)) or "-"
+        return ", ".join(map(_text, value)) or "-"
     if isinstance(value, Path):
         return value.name
     return "-" if value is None else str(value)
+
+
+def shown(profile: Profile, key: str) -> str:
+    return _text(getattr(profile, key))
 
 
 def _list(profiles: list[Profile]) -> None:

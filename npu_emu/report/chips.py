@@ -62,8 +62,12 @@ def covered_by(name: str) -> ChipTest:
     return lambda profile: (profile.file, profile.device_name) == (wanted.file, wanted.device_name)
 
 
+def check_no_real_torch_npu() -> None:
+    if real := _finder.real_torch_npu():
+        raise ConfigError(f"A real torch_npu is installed at {real}, so npu-emu stays off.")
+
+
 def check_environment() -> None:
     """Raise now what would stop the emulator in every process of a run."""
     Settings.from_environment()
-    if real := _finder.real_torch_npu():
-        raise ConfigError(f"A real torch_npu is installed at {real}, so npu-emu would stay off.")
+    check_no_real_torch_npu()

@@ -34,6 +34,8 @@ def usage_errors(setting: str) -> Iterator[None]:
         yield
     except (ConfigError, PluginError) as error:
         raise pytest.UsageError(f"{setting}: {error}") from None
+    except SystemExit as error:  # the search for a chip loads plugins, and so torch, which exits on a bad NPU_SOC
+        raise pytest.UsageError(error.code) from None
 
 
 def _options(config: pytest.Config) -> project.Options:

@@ -36,6 +36,8 @@ def test_explain_names_the_rule_the_plugin_and_the_source(cli):
     assert "runs on the chip" in text and "aclnnMm" in text and "mm.out" not in text and "910b" not in text
     assert all(chip in cli("explain", "aten::mm.default", "--soc", "all") for chip in CHIPS)
     assert "NotEmulatedError" in cli("explain", "torch_npu.npu_nms_rotated", "--soc", "a2")
+    assert "Did you mean 'add.Tensor'" in cli("explain", "aten::add.tensor", status=2)
+    assert "aten::relu" in cli("explain", "nn.functional.relu", "--soc", "a2")
     assert "Did you mean 'softmax'" in cli("explain", "sofmax", status=2)
 
 

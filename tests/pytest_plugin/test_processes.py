@@ -64,6 +64,11 @@ def test_a_misspelt_marker_is_a_usage_error_under_xdist_too(suite):
     assert "ERROR: test_a.py::test_it: marker only_soc: Unknown SoC '905'" in text and "INTERNALERROR" not in text
 
 
+def test_a_misspelt_variable_is_a_usage_error_where_findings_are_wanted(suite):
+    text = suite("--npu-fail-on=race", fresh=True, soc="95", status=pytest.ExitCode.USAGE_ERROR).text
+    assert "Unknown SoC '95'" in text and "INTERNALERROR" not in text
+
+
 def test_under_check_the_chip_and_the_report_are_its(suite):
     code = """
         import pytest, torch
