@@ -155,3 +155,5 @@ def test_the_manuals_table_works(check):
     result = check(code=HEAD + SLOW + OLD, soc=None, status=1)
     assert [run["verdict"] for run in result.json["socs"].values()] == ["pass", "fail"]
     assert Path("build/npu-emu.html").exists()
+    Path("npu-emu-baseline.json").write_text(manual.partition("```json")[2].partition("```")[0])
+    assert "1 finding of the baseline no longer showed" in check(code=HEAD).out
