@@ -18,7 +18,7 @@ _OP = "torch.compile"
 _DVM_CONFIG = "torch_npu._inductor.dvm.config"
 _OTHER_SUB_BACKENDS = ("mlir", "ascendc", "triton_experimental")
 
-DVM_DEFAULTS = {
+_DVM_DEFAULTS = {
     "debug_mode": False,
     "dump_fx_test": False,
     "view_fusion_level": 1,
@@ -30,10 +30,11 @@ DVM_DEFAULTS = {
 def dvm_switch(name: str) -> Any:
     """An attribute of `dvm.config`: what the program has assigned, or else its default."""
     assigned = vars(sys.modules[_DVM_CONFIG]) if _DVM_CONFIG in sys.modules else {}
-    known = {"enable_matmul_fusion": os.environ.get("INDUCTOR_DVM_ENABLE_MATMUL_FUSION") == "1", **DVM_DEFAULTS}
-    if name not in known:
-        raise AttributeError(f"module {_DVM_CONFIG!r} has no attribute {name!r}")
-    return assigned.get(name, known[name])
+    if name in _DVM_DEFAULTS:
+        return assigned.get(name, _DVM_DEFAULTS[name])
+    if name == "enable_matmul_fusion":
+        return assigned.get(name, os.environ.get("INDUCTOR_DVM_ENABLE_MATMUL_FUSION") == "1")
+    raise AttributeError(f"module {_DVM_CONFIG!r} has no attribute {name!r}")
 
 
 class DvmMlirFusionPatch:
@@ -110,9 +111,10 @@ def for_inductor(options: Mapping[str, Any], profile: Profile) -> Choice:
         return Choice(no_fusion=f"{profile.name} has no DVM", notes=(_unverified(message),))
     notes: tuple[Finding, ...] = ()
     if name in _OTHER_SUB_BACKENDS:
-        lacking = name == "mlir" and not profile.mlir_backend
-        warning = f" Upstream's documents say that {profile.name} does not support it." * lacking
-        notes = (_unverified(f"The compiler of npu_backend={name!r} is not emulated, so DVM stands in.{warning}"),)
+        message = f"The compiler of npu_backend={name!r} is not emulated, so DVM stands in."
+        if name == "mlir" and not profile.mlir_backend:
+            message += f" Upstream's documents say that {profile.name} does not support it."
+        notes = (_unverified(message),)
     return Choice(
         route="graph" if DvmGraphFusionPatch._enabled else "scheduler",
         matmuls=DvmGraphFusionPatch._enabled or dvm_switch("enable_matmul_fusion"),

@@ -1,46 +1,138 @@
 """Finds chains that one of torch's CPU kernels computes to the last bit or so, to save the host some passes.
 
-Only float32 chains qualify, since a narrower one rounds after each step.
+Only float32 chains qualify, since a narrower one rounds after each step. A pattern is an operation with its operands,
+a constant, or a name that stands for any value.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Container
+from functools import partial
+from math import prod
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from npu_emu.dvm.arithmetic import Function
+from npu_emu.dvm.graph import Graph
 from npu_emu.dvm.ir import DataType, Value
+from npu_emu.dvm.stages import Loop, Shortcut
 
-_X = object()
-_LOGISTIC_DIVISOR = ("add", ("exp", ("mul", _X, -1)), 1)
-_IDIOMS: list[tuple[tuple[Any, ...], Callable[..., torch.Tensor]]] = [
+_Bindings = dict[Any, Value]
+
+_LOGISTIC_DIVISOR = ("add", ("exp", ("mul", "x", -1)), 1)
+_ELEMENTWISE: list[tuple[Any, Function]] = [
     (("reciprocal", _LOGISTIC_DIVISOR), torch.sigmoid),
     (("div", 1, _LOGISTIC_DIVISOR), torch.sigmoid),
-    (("div", _X, _LOGISTIC_DIVISOR), torch._C._nn.silu),
-    (("mul", _X, ("reciprocal", _LOGISTIC_DIVISOR)), torch._C._nn.silu),
-    (("div", 1, ("sqrt", _X)), torch.rsqrt),
+    (("div", "x", _LOGISTIC_DIVISOR), torch._C._nn.silu),
+    (("mul", "x", ("reciprocal", _LOGISTIC_DIVISOR)), torch._C._nn.silu),
+    (("div", 1, ("sqrt", "x")), torch.rsqrt),
 ]
 
+_PEAK = ("max", "x")
+_WEIGHTS = ("exp", ("sub", "x", _PEAK))
+_TOTAL_WEIGHT = ("sum", _WEIGHTS)
+_SOFTMAX = ("div", _WEIGHTS, _TOTAL_WEIGHT)
 
-def _bindings(pattern: Any, value: Value, body: Container[Value]) -> set[Value] | None:
-    """What stands for `_X` if the value has the pattern's form."""
-    if pattern is _X:
-        return {value}
-    if not isinstance(pattern, tuple):
-        return set() if value.op == "number" and value.detail == pattern else None
-    if value.op != pattern[0] or value not in body:
+_SUM = ("sum", "x")
+_MEAN = ("div", _SUM, "count")
+_DEVIATION = ("sub", "x", _MEAN)
+_SUM_OF_SQUARES = ("sum", ("mul", _DEVIATION, _DEVIATION))
+_SCALE = ("div", 1, ("sqrt", ("add", ("div", _SUM_OF_SQUARES, "count again"), "eps")))
+_NORMALIZED = ("mul", _DEVIATION, _SCALE)
+_LAYER_NORMS = (("add", ("mul", _NORMALIZED, "weight"), "bias"), _NORMALIZED)
+
+
+def _match(pattern: Any, value: Value, body: Container[Value], bound: _Bindings) -> _Bindings | None:
+    """`bound`, with the value that each part of the pattern stands for. Each operation must be in `body`."""
+    if isinstance(pattern, int):
+        return bound if _constant(value) == pattern else None
+    if pattern in bound:
+        return bound if bound[pattern] is value else None
+    if isinstance(pattern, str):
+        return bound | {pattern: value}
+    if value.op != pattern[0] or value.dtype is not DataType.float32 or value not in body:
         return None
-    for operands in (value.operands, value.operands[::-1])[: 2 if value.op in ("add", "mul") else 1]:
-        parts = [_bindings(part, operand, body) for part, operand in zip(pattern[1:], operands, strict=True)]
-        if None not in parts:
-            return set().union(*filter(None, parts))
+    orders = [value.operands, value.operands[::-1]] if value.op in ("add", "mul") else [value.operands]
+    for operands in orders:
+        found: _Bindings | None = bound | {pattern: value}
+        for part, operand in zip(pattern[1:], operands, strict=True):
+            found = found and _match(part, operand, body, found)
+        if found:
+            return found
     return None
 
 
-def match(value: Value, body: Container[Value]) -> tuple[Callable[..., torch.Tensor], Value] | None:
-    """A function and its one operand that give the value."""
-    for pattern, function in _IDIOMS if value.dtype is DataType.float32 else ():
-        if (found := _bindings(pattern, value, body)) and len(found) == 1:
-            return function, found.pop()
-    return None
+def _constant(value: Value) -> float | None:
+    return value.detail if value.op == "number" else None
+
+
+def shortened(loop: Loop, *, enabled: bool) -> dict[Value, tuple[Function | None, tuple[Value, ...]]]:
+    """The steps that a loop needs, in order, each with its operands and, if it ends an idiom, that idiom's function."""
+    body = set(loop.body)
+    needed = {value for value, _ in loop.stores + loop.reductions}
+    steps: dict[Value, tuple[Function | None, tuple[Value, ...]]] = {}
+    for value in reversed(loop.steps):
+        if value not in needed:
+            continue
+        steps[value] = None, value.operands
+        for pattern, function in _ELEMENTWISE if enabled else ():
+            if found := _match(pattern, value, body, {}):
+                steps[value] = function, (found["x"],)
+                break
+        needed.update(steps[value][1])
+    return dict(reversed(steps.items()))
+
+
+def _reduce_alike(x: Value, *reductions: Value) -> bool:
+    """Whether these all reduce the same dimensions of a tensor like `x`, and keep them."""
+    dims = reductions[0].detail
+    kept = tuple(1 if dim in dims else length for dim, length in enumerate(x.shape))
+    return bool(dims) and 0 not in x.shape and all((each.detail, each.shape) == (dims, kept) for each in reductions)
+
+
+def _compute_softmax(dim: int, x: Tensor, *, out: Tensor) -> None:
+    torch._softmax(x, dim, False, out=out)
+
+
+def _softmax(value: Value, body: Container[Value]) -> Shortcut | None:
+    found = _match(_SOFTMAX, value, body, {})
+    if not found or not _reduce_alike(found["x"], found[_PEAK], found[_TOTAL_WEIGHT]) or len(found[_PEAK].detail) > 1:
+        return None
+    return Shortcut(partial(_compute_softmax, found[_PEAK].detail[0]), (found["x"],), (value,))
+
+
+def _compute_layer_norm(
+    rank: int, eps: float, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, out: list[Tensor]
+) -> None:
+    for target, result in zip(out, torch.native_layer_norm(x, x.shape[-rank:], weight, bias, eps), strict=True):
+        target.copy_(result)
+
+
+def _layer_norm(pattern: Any, value: Value, body: Container[Value]) -> Shortcut | None:
+    found = _match(pattern, value, body, {})
+    if not found or not _reduce_alike(found["x"], found[_SUM], found[_SUM_OF_SQUARES]):
+        return None
+    x, dims, eps = found["x"], found[_SUM].detail, _constant(found["eps"])
+    row = x.shape[dims[0] :]
+    counts = {_constant(found["count"]), _constant(found["count again"])}
+    if len(row) != len(dims) or counts != {prod(row)} or eps is None:
+        return None
+    # The call is made where the mean stands, so it can take only what is in memory by then.
+    affine = [found[name] for name in ("weight", "bias") if name in found]
+    if not all(each.op == "load" and each.shape == row and each.number < found[_MEAN].number for each in affine):
+        return None
+    return Shortcut(partial(_compute_layer_norm, len(row), eps), (x, *affine), (value, found[_MEAN], found[_SCALE]))
+
+
+def across_stages(graph: Graph) -> dict[Value, Shortcut]:
+    """The idioms that hold reductions, by each value that they give."""
+    body = set(graph.values)
+    shortcuts: dict[Value, Shortcut] = {}
+    for value in reversed(graph.values):
+        candidates = [_softmax(value, body), *(_layer_norm(pattern, value, body) for pattern in _LAYER_NORMS)]
+        for shortcut in filter(None, candidates):
+            if shortcuts.keys().isdisjoint(shortcut.results):
+                shortcuts.update(dict.fromkeys(shortcut.results, shortcut))
+    return shortcuts

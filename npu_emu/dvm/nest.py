@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from math import prod
 from typing import NamedTuple
 
 from npu_emu.dvm import ir
@@ -19,6 +20,10 @@ class Walk(NamedTuple):
     buffer: int
     offset: int
     strides: Shape
+
+    @property
+    def moving_axes(self) -> frozenset[int]:
+        return frozenset(axis for axis, stride in enumerate(self.strides) if stride)
 
 
 class Nest:
@@ -50,6 +55,7 @@ class Nest:
 
 
 def _along(shape: Shape, place: Place) -> Shape:
+    """A place's strides along each dimension of a shape that it broadcasts to."""
     strides = (0 if size == 1 else stride for size, stride in zip(place.shape, place.strides, strict=True))
     return (0,) * (len(shape) - len(place.shape)) + tuple(strides)
 
@@ -70,16 +76,16 @@ def _merge(loop: Loop, rows: list[Shape]) -> list[list[int]]:
 
 
 def _named(loop: Loop, groups: list[list[int]]) -> list[Axis]:
+    """The unreduced axes are numbered first, and the innermost of them is `x`."""
     reduced = [bool(group) and group[0] in loop.reduced for group in groups]
     plain, axes = reduced.count(False), []
     for position, group in enumerate(groups):
         before = reduced[:position].count(reduced[position])
         letter = "r" if reduced[position] else _LETTERS[min(plain - 1 - before, len(_LETTERS) - 1)]
-        length = 1
-        for dim in group:
-            length *= loop.shape[dim]
+        length = prod(loop.shape[dim] for dim in group)
         dynamic = any(isinstance(loop.shape[dim], Varying) for dim in group)
-        axes.append(Axis(f"{letter}{before + plain * reduced[position]}", length, dynamic))
+        number = plain + before if reduced[position] else before
+        axes.append(Axis(f"{letter}{number}", length, dynamic))
     return axes
 
 

@@ -5,9 +5,9 @@ A loop nest ends at its reductions. A view costs nothing, since it only changes 
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from npu_emu.dvm import ir
 from npu_emu.dvm.graph import Graph
@@ -25,13 +25,21 @@ class Place(NamedTuple):
     offset: int = 0
 
 
+class Shortcut(NamedTuple):
+    """One host function that stands for several operations. With several results, its `out` is a list."""
+
+    function: Callable[..., Any]
+    operands: tuple[Value, ...]
+    results: tuple[Value, ...]
+
+
 @dataclass
 class Whole:
-    """A matmul, a concatenation or a gather. No tiling plan applies to it."""
+    """A matmul, a concatenation, a gather or a shortcut. No tiling plan applies to it."""
 
-    value: Value
+    work: Value | Shortcut
     operands: list[Place]
-    result: Place
+    results: list[Place]
 
 
 @dataclass
@@ -54,7 +62,7 @@ class Loop:
 class Schedule:
     """The stages of a kernel in an order that they can run in, and the buffers that they need."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, shortcuts: Mapping[Value, Shortcut]) -> None:
         self.workspace: list[tuple[Shape, DataType]] = []
         self._first_spare = len(graph.loads) + len(graph.stores)
         self._places: dict[Value, Place] = {}
@@ -63,8 +71,11 @@ class Schedule:
         self._loops: dict[tuple[int, int, Shape], list[Loop]] = {}
         self._wholes: list[tuple[int, Whole]] = []
         self._outputs = {store: self._place(len(graph.loads) + store.detail.position, store) for store in graph.stores}
-        for value in _needed(graph.stores):
-            self._add(value)
+        for value in _needed(graph.stores, shortcuts):
+            if value not in shortcuts:
+                self._add(value)
+            elif value not in self._places:
+                self._add_whole(shortcuts[value], shortcuts[value].results)
         ranked: list[tuple[int, Loop | Whole]] = [*self._wholes]
         ranked += [(level, loop) for (level, _, _), loops in self._loops.items() for loop in loops]
         ranked.sort(key=lambda pair: pair[0])
@@ -80,11 +91,13 @@ class Schedule:
         """Memory for a value: the output that it is stored to if that is contiguous, or else workspace."""
         for store, place in self._outputs.items():
             if store.operands[0] is value and store.detail.strides is None:
-                return self._outputs.pop(store, place)
+                del self._outputs[store]
+                return place
         self.workspace.append((value.shape, value.dtype))
         return Place(self._first_spare + len(self.workspace) - 1, value.shape, dense_strides(value.shape))
 
     def _loop(self, source: Value, part: int, reduced: tuple[int, ...] = ()) -> Loop:
+        """The first loop that can compute a value, and reduce it along these dimensions."""
         loops = self._loops.setdefault((self._levels[source] + 1, part, source.shape), [])
         loop = next((each for each in loops if not (each.reduced and reduced) or each.reduced == reduced), None)
         if loop is None:
@@ -93,6 +106,7 @@ class Schedule:
         return loop
 
     def _in_memory(self, value: Value, *, dense: bool = False) -> tuple[Place, int]:
+        """Where a value can be read, and after which level. It is stored there first if it has to be."""
         place = self._places.get(value)
         if place and (not dense or same_walk(value.shape, place.strides, dense_strides(value.shape))):
             return place, self._levels[value]
@@ -103,29 +117,37 @@ class Schedule:
         return copy, self._levels[value] + 1
 
     def _add(self, value: Value) -> None:
-        level = max((self._levels[operand] for operand in value.operands), default=0)
+        self._levels[value] = max((self._levels[operand] for operand in value.operands), default=0)
         if value.op == "load":
             self._places[value] = self._place(value.detail.position, value)
         elif value.op == "store" and value in self._outputs:
             self._loop(value.operands[0], value.part).stores.append((value.operands[0], self._outputs.pop(value)))
         elif value.op in ir.REDUCTIONS:
-            place = self._places[value] = self._home(value)
-            reduced = tuple(dim for dim in value.detail if value.operands[0].shape[dim] != 1)
-            loop = self._loop(value.operands[0], value.part, reduced)
-            if reduced:
-                loop.reductions.append((value, place))
-            else:
-                loop.stores.append((value.operands[0], Place(place.buffer, loop.shape, dense_strides(loop.shape))))
-            level += 1
+            self._add_reduction(value)
         elif value.op in _WHOLE:
-            places, levels = zip(*map(self._in_memory, value.operands), strict=True)
-            level, self._places[value] = max(levels) + 1, self._home(value)
-            self._wholes.append((level, Whole(value, list(places), self._places[value])))
+            self._add_whole(value, [value])
         elif value.op in ir.VIEWS:
-            regroups = value.op == "reshape" and _long(value.shape) != _long(value.operands[0].shape)
-            place, level = self._in_memory(value.operands[0], dense=regroups)
+            regroups = value.op == "reshape" and _squeezed(value.shape) != _squeezed(value.operands[0].shape)
+            place, self._levels[value] = self._in_memory(value.operands[0], dense=regroups)
             self._places[value] = _view(value, place, regroups)
-        self._levels[value] = level
+
+    def _add_reduction(self, value: Value) -> None:
+        (source,) = value.operands
+        place = self._places[value] = self._home(value)
+        reduced = tuple(dim for dim in value.detail if source.shape[dim] != 1)
+        loop = self._loop(source, value.part, reduced)
+        if reduced:
+            loop.reductions.append((value, place))
+        else:  # each result has one term, so this is a copy
+            loop.stores.append((source, Place(place.buffer, loop.shape, dense_strides(loop.shape))))
+        self._levels[value] += 1
+
+    def _add_whole(self, work: Value | Shortcut, results: Iterable[Value]) -> None:
+        places, levels = zip(*map(self._in_memory, work.operands), strict=True)
+        homes = {value: self._home(value) for value in results}
+        self._places |= homes
+        self._levels |= dict.fromkeys(homes, max(levels) + 1)
+        self._wholes.append((max(levels) + 1, Whole(work, list(places), list(homes.values()))))
 
     def _fill(self, loops: Iterable[Loop]) -> None:
         """Find each loop's body. What an earlier loop computes in full is passed on rather than computed again."""
@@ -156,16 +178,16 @@ def _is_cheap(value: Value) -> bool:
     return value.op in (*ir.NUMBERS, "broadcast", "copy") or (value.op == "cast" and value.operands[0].op == "load")
 
 
-def _needed(stores: Iterable[Value]) -> list[Value]:
+def _needed(stores: Iterable[Value], shortcuts: Mapping[Value, Shortcut]) -> list[Value]:
     found, pending = set(), list(stores)
     while pending:
         if (value := pending.pop()) not in found:
             found.add(value)
-            pending += value.operands
+            pending += shortcuts.get(value, value).operands
     return sorted(found, key=lambda value: value.number)
 
 
-def _long(shape: Shape) -> list[int]:
+def _squeezed(shape: Shape) -> list[int]:
     return [size for size in shape if size != 1]
 
 

@@ -85,6 +85,39 @@ def test_chains_done_in_one_pass_keep_their_values():
     torch.testing.assert_close(compute(chains, x, y), [1 / divisor, x / divisor, y / divisor, y**-0.5, x / divisor])
 
 
+def softmax(k, x, peak_dims, total_dims, keepdims=True):
+    weights = k.exp(k.sub(x, k.max(x, peak_dims, keepdims)))
+    return [k.div(weights, k.sum(weights, total_dims, keepdims)), weights]
+
+
+@pytest.mark.parametrize(
+    ("peak_dims", "total_dims", "keepdims"), [([0], [0], True), ([1], [0], True), ([1], [1], False), ([], [], True)]
+)
+def test_a_softmax_and_its_near_misses_keep_their_values(peak_dims, total_dims, keepdims):
+    x = torch.randn(5, 5) * 3
+    weights = (x - x.amax(peak_dims, keepdims)).exp()
+    results = compute(lambda k, x: softmax(k, x, peak_dims, total_dims, keepdims), x)
+    torch.testing.assert_close(results, [weights / weights.sum(total_dims, keepdims), weights])
+
+
+@pytest.mark.parametrize(
+    ("dims", "count", "weight_shape"),
+    [([2], 4, [4]), ([1, 2], 16, [4, 4]), ([2], 4, [4, 1]), ([2], 3, [4]), ([1], 4, [4])],
+)
+def test_a_layer_norm_and_its_near_misses_keep_their_values(dims, count, weight_shape):
+    def formula(k, x, weight):
+        mean = k.div(k.sum(x, dims, True), count)
+        deviation = k.sub(x, mean)
+        scale = k.div(1, k.sqrt(k.add(k.div(k.sum(k.mul(deviation, deviation), dims, True), count), 0.01)))
+        return [k.add(k.mul(k.mul(deviation, scale), weight), weight), k.abs(mean), scale, deviation]
+
+    x, weight = torch.randn(3, 4, 4), torch.randn(weight_shape)
+    mean = x.sum(dims, True) / count
+    scale = ((x - mean).square().sum(dims, True) / count + 0.01).rsqrt()
+    expected = [(x - mean) * scale * weight + weight, mean.abs(), scale, x - mean]
+    torch.testing.assert_close(compute(formula, x, weight), expected)
+
+
 def test_select_cast_and_full():
     x = torch.tensor([-1.75, 0, 2.5])
 

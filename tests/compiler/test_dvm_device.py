@@ -1,5 +1,8 @@
 """A DVM launch is an operator of the device: devices, streams, capture and memory apply to it."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch_npu._inductor import dvm
@@ -68,6 +71,19 @@ def test_a_static_kernel_is_captured_and_replayed():
         x.normal_()
         graph.replay()
         torch.testing.assert_close(result, (x * 2).softmax(1) + 1)
+
+
+def test_a_captured_kernel_lives_as_long_as_its_graph_and_no_longer():
+    kernel, graph = dvm.kernel()(softmax), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        kernel(torch.zeros(64, 1024, device="npu"))
+    plan = weakref.ref(kernel.kobj.launches[0][1])
+    del kernel
+    gc.collect()
+    assert plan()
+    graph.reset()
+    gc.collect()
+    assert not plan()
 
 
 @pytest.mark.parametrize(("ktype", "name"), [("spec", "DynKernel"), ("split", "DynGraphSplitKernel")])

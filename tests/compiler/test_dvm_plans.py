@@ -172,6 +172,27 @@ def test_a_skipped_block_is_not_computed(fields, rows, columns):
     assert any(f"'Tiler' gave a plan that skips {(~taken).sum()} elements" in each.message for each in findings)
 
 
+def test_a_skipped_block_shows_in_a_softmax_too():
+    def first_program_only(plan):
+        return replace(plan, grid=dict.fromkeys(plan.grid, 1))
+
+    with npu_emu.use("ascend910b", plugins=[Tiler(first_program_only)]):
+        result = torch.compile(lambda x: x.softmax(1))(torch.zeros(6, 4, device="npu"))
+    assert result.isnan().any(1).tolist() == [False] * 4 + [True] * 2
+
+
+def test_a_new_kernel_follows_the_switches_of_the_moment(monkeypatch):
+    def programs():
+        kernel = dvm.kernel()(lambda k: k.store(k.exp(k.load([1 << 18], dvm.float32))))
+        kernel(torch.ones(1 << 18))
+        return kernel.kobj.launches[0][1].grid["x0"]
+
+    with npu_emu.use("ascend910b"):
+        assert programs() > 4
+        monkeypatch.setenv("NPU_DEVICE_LIMIT", "2,4")
+        assert programs() == 4
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
@@ -207,8 +228,9 @@ def test_plugins_see_merged_axes_and_are_asked_once_for_a_shape():
         k.store(k.add(k.load([-1, 3, 4, 5], dvm.float32), k.load([4, 5], dvm.float32)), dvm.float16)
 
     with npu_emu.use("ascend910b", plugins=[tiler := Tiler()]):
+        kernel = dvm.kernel("vector", dyn_shape=True)(biased)
         for rows in (2, 7, 2):
-            dvm.kernel("vector", dyn_shape=True)(biased)(torch.ones(rows, 3, 4, 5), torch.ones(4, 5))
+            kernel(torch.ones(rows, 3, 4, 5), torch.ones(4, 5))
     first, second = tiler.asked
     assert first.axes == (Axis("y0", 6, dynamic=True), Axis("x1", 20)) and second.axes[0].length == 21
     assert (sorted(first.loads), first.stores, first.item_size) == ([(0, 1), (20, 1)], ((20, 1),), 2)

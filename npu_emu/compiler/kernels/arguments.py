@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 
 import torch
 from torch import Tensor
@@ -38,7 +39,7 @@ def _name(access: Value) -> str:
 def fitted(tensor: Tensor, access: Value) -> Tensor:
     """The tensor as a load or a store sees it. One with strides of its own may be laid over any contiguous tensor."""
     strides = access.detail.strides
-    same_shape = tensor.shape == access.shape or (tensor.numel() == 1 and ir.extent(access.shape, access.shape) == 1)
+    same_shape = tensor.shape == access.shape or tensor.numel() == prod(access.shape) == 1
     if strides is None or (tensor.shape == access.shape and ir.same_walk(access.shape, tensor.stride(), strides)):
         if not same_shape:
             raise misuse(f"DVM kernel expects {_name(access)} of shape {list(access.shape)}, got {list(tensor.shape)}")
@@ -64,6 +65,16 @@ def as_input(tensor: Tensor, load: Value, device: torch.device, *, makes_contigu
         )
         findings.refuse(ir.OP, error, ir.SOURCE, "Call `.contiguous()` first, or use `view_load`.")
     return tensor.detach().contiguous()
+
+
+def check_new_output(store: Value) -> None:
+    """A call makes each output contiguous and of its value's shape, and a `view_store` must fit into that."""
+    strides = store.detail.strides
+    if strides is not None and ir.extent(store.shape, strides) > prod(store.shape):
+        raise misuse(
+            f"DVM kernel stores {_name(store)} of shape {list(store.shape)} and strides {list(strides)}, which a new "
+            "contiguous tensor does not hold. Pass a larger one to run()"
+        )
 
 
 def as_output(tensor: Tensor, store: Value) -> Tensor:

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from math import prod
 from operator import is_
-from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,7 +16,6 @@ from npu_emu.compiler import chips
 from npu_emu.compiler.kernels import arguments
 from npu_emu.compiler.kernels.launch import launch
 from npu_emu.compiler.options import dvm_switch
-from npu_emu.config import Settings
 from npu_emu.core import session as sessions
 from npu_emu.core.session import Session
 from npu_emu.dvm import coverage, ir
@@ -29,36 +27,44 @@ from npu_emu.dvm.plan import LoopNest, Plan
 from npu_emu.errors import PluginError
 from npu_emu.native import library
 
-_KEPT_PROGRAMS, _KEPT_PLANS = 256, 4096
+_KEPT_PROGRAMS = 256
 
 _Kept = TypeVar("_Kept")
-_plans: WeakKeyDictionary[Session, dict[tuple[Settings, LoopNest], Plan]] = WeakKeyDictionary()
+
+
+class _Admitted(NamedTuple):
+    """What the checks of a call lead to."""
+
+    program: Program
+    device: torch.device
 
 
 def _dialect(session: Session, casts_back: bool) -> Dialect:
     profile, settings = session.profile, session.settings
     if not profile.dvm:
         raise findings.refusal(ir.OP, *chips.lacking_dvm(profile))
-    saturates = settings.chip_numerics and settings.saturates(profile)
-    return Dialect(profile.dvm_promotes_bf16, casts_back, not settings.chip_numerics, saturates, profile.dvm_gathers)
+    return Dialect(
+        promotes_bf16=profile.dvm_promotes_bf16,
+        casts_back=casts_back,
+        rounds_as_host=not settings.chip_numerics,
+        saturates=settings.chip_numerics and settings.saturates(profile),
+        gathers=profile.dvm_gathers,
+    )
 
 
-def _keep(cache: dict[Any, _Kept], key: object, value: _Kept, limit: int) -> _Kept:
+def _keep(cache: dict[Any, _Kept], key: object, value: _Kept) -> _Kept:
     """Dynamic shapes may never repeat, so the oldest entry goes when there are too many."""
-    if len(cache) >= limit:
-        cache.pop(next(iter(cache)), None)
+    if len(cache) >= _KEPT_PROGRAMS:
+        cache.pop(list(cache)[0], None)  # noqa: RUF015  (another thread may change the cache under an iterator)
     cache[key] = value
     return value
 
 
 def _plan(session: Session, loops: LoopNest) -> Plan:
-    known = _plans.setdefault(session, {})
-    if plan := known.get((session.settings, loops)):
-        return plan
     if (plan := session.ask("npu_tile", loops=loops)) is None:
         raise PluginError(f"No plugin answers npu_tile for the axes {coverage.describe(loops)}. Is 'tiling' disabled?")
     coverage.check(loops, plan)
-    return _keep(known, (session.settings, loops), plan, _KEPT_PLANS)
+    return plan
 
 
 class TorchKernel(Builder):
@@ -75,7 +81,8 @@ class TorchKernel(Builder):
         self.name = self.fullname = "dvm"
         self._made_for = session.settings
         self._programs: dict[object, Program] = {}
-        self._checked: dict[object, tuple[Program, torch.device]] = {}
+        self._checked: dict[object, _Admitted] = {}
+        """The kinds of inputs that have passed the checks as they were, and so need no second look."""
         self._latest: Program | None = None
 
     @property
@@ -123,7 +130,7 @@ class TorchKernel(Builder):
         if (known := self._programs.get(key)) is None:
             graph = self._specialise(_dialect(session, self._casts_back), walks, scalars)
             buffer = session.profile.unified_buffer - session.profile.dvm_reserved_buffer
-            return _keep(self._programs, key, Program(graph, buffer, partial(_plan, session)), _KEPT_PROGRAMS)
+            return _keep(self._programs, key, Program(graph, buffer, partial(_plan, session)))
         return known
 
     def _lengths_among(self, scalars: Sequence[float]) -> list[tuple[float, type]]:
@@ -140,56 +147,57 @@ class TorchKernel(Builder):
                 raise misuse(f"DVM kernel expects a tensor at arg[{position}], got {type(argument).__name__}")
         return list(given), []
 
-    def _is_captured(self) -> bool:
-        return library.call("is_capturing")
-
-    @torch._disable_dynamo  # a launch inside a compiled function is a graph break
-    def _execute(self, given: Sequence[Any], *, with_outputs: bool) -> list[Tensor]:
+    def _begin(self, given: Sequence[Any], *, with_outputs: bool) -> tuple[list[Tensor], list[float]]:
         if not self._ready:
             raise misuse("DVM kernel is not set up. Call setup() after building it")
         sessions.start()
-        captured = self._is_captured()
-        tensors, scalars = self._sort(given, with_outputs=with_outputs)
         self._follow_session()
-        kinds = [(each.shape, each.stride(), each.dtype, each.device, type(each)) for each in tensors]
-        signature = *kinds, *self._lengths_among(scalars)
-        count = len(self._graph.loads)
-        if checked := self._checked.get(signature):
-            (program, device), inputs = checked, tensors[:count]
-        else:
-            device = arguments.device_of(tensors)
-            program, inputs = self._admit(tensors[:count], scalars, device, makes_contiguous=with_outputs)
-        stores = program.graph.stores
-        targets = outputs = tensors[count:] or [
-            torch.empty(shape, dtype=dtype, device=device) for shape, dtype in program.results
-        ]
-        if not checked:
-            check = arguments.as_output if with_outputs else arguments.fitted
-            targets = [check(tensor, store) for tensor, store in zip(outputs, stores, strict=True)]
-            if tensors and all(map(is_, inputs + targets, tensors[:count] + outputs)):  # so a like call needs no look
-                _keep(self._checked, signature, (program, device), _KEPT_PROGRAMS)
-        self._latest = program
-        launch(program.run_into if with_outputs else program.run, inputs, targets, scalars, captured=captured)
-        return outputs
+        return self._sort(given, with_outputs=with_outputs)
 
     def _admit(
-        self, given: list[Tensor], scalars: Sequence[float], device: torch.device, *, makes_contiguous: bool
-    ) -> tuple[Program, list[Tensor]]:
-        """Check a call's inputs, and find the program for them."""
+        self, tensors: list[Tensor], scalars: Sequence[float], *, with_outputs: bool
+    ) -> tuple[_Admitted, list[Tensor]]:
+        """Check a call's inputs, and return them as the loads will see them."""
+        kinds = [(each.shape, each.stride(), each.dtype, each.device, type(each)) for each in tensors]
+        signature = *kinds, *self._lengths_among(scalars)
+        given = tensors[: len(self._graph.loads)]
+        if known := self._checked.get(signature):
+            return known, given
+        device = arguments.device_of(tensors)
         inputs = [
-            arguments.as_input(tensor, load, device, makes_contiguous=makes_contiguous)
+            arguments.as_input(tensor, load, device, makes_contiguous=with_outputs)
             for tensor, load in zip(given, self._graph.loads, strict=True)
         ]
-        program = self._program(inputs, scalars)
-        return program, list(map(arguments.fitted, inputs, program.graph.loads))
+        admitted = _Admitted(self._program(inputs, scalars), device)
+        inputs = list(map(arguments.fitted, inputs, admitted.program.graph.loads))
+        if not with_outputs:
+            for store in admitted.program.graph.stores:
+                arguments.check_new_output(store)
+        if tensors and all(map(is_, inputs, given)):  # without tensors, the device is whichever is current
+            _keep(self._checked, signature, admitted)
+        return admitted, inputs
 
-    def __call__(self, *inputs: Any) -> Any:
-        """Return the one output, or a tuple of them in the order of the stores."""
-        outputs = self._execute(inputs, with_outputs=False)
+    def call(self, *given: Any) -> Any:
+        """`__call__` for code that Dynamo is not watching, such as a compiled graph. Shutting it out is slow."""
+        tensors, scalars = self._begin(given, with_outputs=False)
+        (program, device), inputs = self._admit(tensors, scalars, with_outputs=False)
+        outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in program.results]
+        self._latest = program
+        launch(program.run, inputs, outputs, scalars)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
+    @torch._disable_dynamo  # a launch inside a compiled function is a graph break
+    def __call__(self, *inputs: Any) -> Any:
+        """Return the one output, or a tuple of them in the order of the stores."""
+        return self.call(*inputs)
+
+    @torch._disable_dynamo
     def run(self, *inputs_and_outputs: Any) -> None:
-        self._execute(inputs_and_outputs, with_outputs=True)
+        tensors, scalars = self._begin(inputs_and_outputs, with_outputs=True)
+        (program, _), inputs = self._admit(tensors, scalars, with_outputs=True)
+        outputs = list(map(arguments.as_output, tensors[len(inputs) :], program.graph.stores))
+        self._latest = program
+        launch(program.run_into, inputs, outputs, scalars)
 
 
 class DynKernel(TorchKernel):
@@ -198,12 +206,9 @@ class DynKernel(TorchKernel):
     _DYNAMIC = True
     _CAPTURE = "DynKernel does not support stream capture: dynamic shape requires runtime CodeGen."
 
-    def _is_captured(self) -> bool:
-        if super()._is_captured():
-            raise misuse(self._CAPTURE)
-        return False
-
     def _sort(self, given: Sequence[Any], *, with_outputs: bool) -> tuple[list[Tensor], list[float]]:
+        if library.call("is_capturing"):
+            raise misuse(self._CAPTURE)
         loads, stores = len(self._graph.loads), with_outputs * len(self._graph.stores)
         if len(given) != (expected := loads + stores + len(self._scalars)):
             raise misuse(f"{'DynKernel' if with_outputs else 'Dynamic call'} expects {expected} args, got {len(given)}")

@@ -18,7 +18,9 @@ KERNEL_FACTORY: dict[tuple[str, bool], Callable[[], TorchKernel]] = {
     ("split", False): GraphSplitKernel,
     ("split", True): DynGraphSplitKernel,
     **{
-        (name, dynamic): partial(DynKernel if dynamic else TorchKernel, ktype, flags | Builder.F_DYN * dynamic)
+        (name, dynamic): partial(
+            DynKernel if dynamic else TorchKernel, ktype, flags | (Builder.F_DYN if dynamic else 0)
+        )
         for name, ktype, flags in (
             ("vector", Builder.K_VEC, 0),
             ("spec", Builder.K_VEC, Builder.F_SPEC),
@@ -47,13 +49,24 @@ def _synchronize(kobj: TorchKernel, given: Sequence[Any]) -> None:
         raise
 
 
+def entry_point(kobj: TorchKernel, method: Callable[..., Any]) -> Callable[..., Any]:
+    """A method of a kernel as a plain function. Like upstream's, it ignores keywords and heeds `debug_mode`."""
+
+    def call(*given: Any, **ignored: Any) -> Any:
+        result = method(*given)
+        if dvm_switch("debug_mode"):
+            _synchronize(kobj, given)
+        return result
+
+    return call
+
+
 def kernel(ktype: str = "split", dyn_shape: bool = False) -> Callable[[Callable[[Any], object]], Any]:
     """Decorate a function that builds a kernel on its one argument. It runs once, now.
 
     The result is called with the inputs and returns the outputs. Its `run` takes the outputs too, and its `kobj` is
     the kernel. `ktype` is `vector`, `spec`, `mix` or `split`.
     """
-
     if callable(ktype):
         raise TypeError("dvm.kernel makes the decorator, so it needs its parentheses: @dvm.kernel()")
 
@@ -63,17 +76,8 @@ def kernel(ktype: str = "split", dyn_shape: bool = False) -> Callable[[Callable[
         build(kobj)
         kobj.setup()
 
-        def entry(method: Callable[..., Any]) -> Any:
-            def call(*given: Any, **ignored: Any) -> Any:
-                result = method(*given)
-                if dvm_switch("debug_mode"):
-                    _synchronize(kobj, given)
-                return result
-
-            return call
-
-        function: Any = wraps(build)(entry(kobj))
-        function.run, function.kobj = entry(kobj.run), kobj
+        function: Any = wraps(build)(entry_point(kobj, kobj))
+        function.run, function.kobj = entry_point(kobj, kobj.run), kobj
         return function
 
     return decorate

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import count
 from typing import Any
 
 import torch
@@ -21,19 +20,18 @@ _DEVICE = torch._C.DispatchKeySet(torch._C.DispatchKey.PrivateUse1)
 
 Work = Callable[[list[Tensor], list[Tensor], Sequence[float]], None]
 
-_jobs: dict[int, tuple[Work, Sequence[float]]] = {}
-_numbers = count()
 
-
-def _compute(job: int, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-    work, scalars = _jobs[job]
+def _compute(job: tuple[Work, Sequence[float]], inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    work, scalars = job
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         work(inputs, outputs, scalars)
 
 
-# As a composite, it is no fallback to the plugins, and no operator of the chip for them to constrain.
+# The job crosses the dispatcher as a Python object, so a graph that captures the launch keeps it for its replays.
+torch._C._register_opaque_type("npu_emu.Job")
 _namespace = library.permanent_library("dvm", "FRAGMENT")
-_namespace.define("kernel(int job, Tensor[] inputs, Tensor(a!)[] outputs) -> ()")
+_namespace.define("kernel(npu_emu.Job job, Tensor[] inputs, Tensor(a!)[] outputs) -> ()")
+# As a composite, it is no fallback to the plugins, and no operator of the chip for them to constrain.
 _namespace.impl("kernel", operators.EXPLICIT, _compute)
 
 
@@ -43,14 +41,6 @@ def _operator() -> Callable[..., Any]:
     return torch._C._dispatch_find_schema_or_throw("dvm::kernel", "").redispatch_boxed
 
 
-def launch(
-    work: Work, inputs: list[Tensor], outputs: list[Tensor], scalars: Sequence[float], *, captured: bool
-) -> None:
-    """A captured launch is kept for the graph's replays."""
-    job = next(_numbers)
-    _jobs[job] = work, scalars
-    try:
-        _operator()(_DEVICE, job, inputs, outputs)
-    finally:
-        if not captured:
-            del _jobs[job]
+def launch(work: Work, inputs: list[Tensor], outputs: list[Tensor], scalars: Sequence[float]) -> None:
+    """Call `work` with host tensors over the bytes of these npu tensors."""
+    _operator()(_DEVICE, (work, scalars), inputs, outputs)
