@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from npu_emu.compiler.grouping import Group
 from npu_emu.compiler.lowering import KernelWriter
-from npu_emu.compiler.printing import Printer
+from npu_emu.compiler.printing import Printer, header
 from npu_emu.compiler.steps import symbols_in
 
 _FOLDER = "dvm_fx_regression_cases"
@@ -24,9 +23,9 @@ def _example(value: Any, show: Printer) -> str:
     return f"torch.testing.make_tensor({show(list(value.shape))}, {options})"
 
 
-def dump(header: str, name: str, group: Group, kernel: KernelWriter) -> None:
-    show, inside = Printer(), set(group.steps)
-    inputs = dict.fromkeys(each for step in group.steps for each in step.inputs() if each not in inside)
+def dump(kernel: KernelWriter) -> None:
+    show, group = Printer(), kernel.group
+    inputs = group.inputs()
     values = [step.value for step in (*inputs, *group.steps)]
     numbers = [(each.shape, each.stride()) if isinstance(each, torch.Tensor) else each for each in values]
     symbols = symbols_in([numbers, [(step.args, step.kwargs) for step in group.steps]])
@@ -36,10 +35,13 @@ def dump(header: str, name: str, group: Group, kernel: KernelWriter) -> None:
         *(f"{symbol} = {hints.get(symbol, _SIZE_WITHOUT_HINT)}" for symbol in sorted(symbols, key=str)),
         *(f"{step.name} = {_example(step.value, show)}" for step in inputs),
         *map(show.call, group.steps),
-        f"fused = {name}({', '.join(kernel.arguments)})",
-        f"torch.testing.assert_close(fused, ({results}), atol=2e-2, rtol=2e-2, equal_nan=True)",
+        f"unfused__ = [{results}]",
+        kernel.call,
+        *kernel.layouts,
+        f"torch.testing.assert_close([{results}], unfused__, atol=2e-2, rtol=2e-2, equal_nan=True)",
     ]
     body = "".join(f"    {line}\n" for line in lines)
-    text = f'{header}\n\n{kernel.source}\n\ndef test_case():\n{body}\n\nif __name__ == "__main__":\n    test_case()\n'
+    main = 'if __name__ == "__main__":\n    test_case()\n'
+    text = "\n\n".join([header(with_dvm=True), kernel.source, f"def test_case():\n{body}", main])
     Path(_FOLDER).mkdir(exist_ok=True)
-    Path(_FOLDER, f"test_{name}_{hashlib.sha256(text.encode()).hexdigest()[:8]}.py").write_text(text)
+    Path(_FOLDER, f"test_{kernel.name}_{hashlib.sha256(text.encode()).hexdigest()[:8]}.py").write_text(text)

@@ -6,27 +6,44 @@ An open group depends only on what has its place already, so no cycle can form. 
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
 
 from npu_emu.compiler.options import Choice
 from npu_emu.compiler.steps import Step, Trace, symbols_of
+from npu_emu.dvm.ir import MATMULS, REDUCTIONS
 
 _LARGEST_SCHEDULER_GROUP = 64
-REDUCTIONS = ("sum", "max", "min")
-_PRODUCTS = ("matmul", "grouped_matmul")
+
+
+class Site(NamedTuple):
+    device: torch.device
+    stream: int | None
 
 
 class Group:
+    """The steps of one kernel. Shapes are compared as text, since comparing dynamic lengths would add guards."""
+
     def __init__(self, step: Step, needs: int) -> None:
         calls = step.expressions()
         self.steps = [step]
-        self.site = step.value.device, step.origin.stream
-        self.product = step if any(call.method in _PRODUCTS for call in calls) else None
+        self.site = Site(step.value.device, step.origin.stream)
+        self.product = step if any(call.method in MATMULS for call in calls) else None
+        """Its matmul, if it has one."""
         shapes = [operand.shape for operand in step.operands]
         self.reduction = next((f"{shapes} {call.arguments[1]}" for call in calls if call.method in REDUCTIONS), None)
+        """The shapes and the dimensions of its reduction, if it has one."""
         self.needs = needs
         """The latest place that it takes a value from."""
         self.place: int | None = None
+        """Its place in the order, once it is closed."""
+
+    def inputs(self) -> list[Step]:
+        """The steps outside it that it reads."""
+        inside = set(self.steps)
+        return list(dict.fromkeys(each for step in self.steps for each in step.inputs() if each not in inside))
 
 
 def _is_epilogue(product: Step, group: Group) -> bool:
@@ -58,7 +75,7 @@ class _Scheduler:
         self._places: dict[Any, int] = {}  # of unfused steps, and of the symbols that they define
         self._last_barrier = -1
 
-    def close(self, groups: Any = None) -> None:
+    def close(self, groups: Iterable[Group] | None = None) -> None:
         for group in list(self._open if groups is None else groups):
             if group.place is None:
                 del self._open[group]
@@ -102,7 +119,7 @@ class _Scheduler:
             else:
                 self.close([producer])
                 placed.append(producer)
-        if placed:
+        if placed:  # it may still join the last of these, if all else that it needs comes before that
             latest = max(placed, key=lambda each: each.place or 0)
             if group.needs < (latest.place or 0) and _can_join(latest, group, self._choice):
                 self._merge(latest, group)
@@ -130,7 +147,7 @@ def _join_siblings(order: list[Step | Group]) -> list[Step | Group]:
             places[item] = place
             joined.append(item)
             continue
-        needs = max([item.needs, *(places.get(each, -1) for step in item.steps for each in step.inputs())])
+        needs = max([item.needs, *(places.get(each, -1) for each in item.inputs())])
         kinship = _kinship(item)
         for host in filter(None, map(latest.get, kinship)):
             if needs < (host.place or 0) and len(host.steps) + len(item.steps) <= _LARGEST_SCHEDULER_GROUP:
@@ -150,7 +167,10 @@ def schedule(trace: Trace, choice: Choice) -> list[Step | Group]:
     for step in trace.inputs:
         scheduler.add_input(step)
     for step in trace.steps:
-        (scheduler.add_fused if step.lowered else scheduler.add_unfused)(step)
+        if step.lowered:
+            scheduler.add_fused(step)
+        else:
+            scheduler.add_unfused(step)
     scheduler.close()
     numbers = {step: number for number, step in enumerate(trace.steps)}
     for item in scheduler.order:
@@ -160,7 +180,7 @@ def schedule(trace: Trace, choice: Choice) -> list[Step | Group]:
     order: list[Step | Group] = []
     for item in _join_siblings(scheduler.order) if takes_siblings else scheduler.order:
         if isinstance(item, Group) and all(step.is_view for step in item.steps):
-            for step in item.steps:
+            for step in item.steps:  # a kernel of views alone would copy what need not be copied
                 step.lowered = None
             order += item.steps
         else:

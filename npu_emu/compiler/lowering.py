@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 import torch
-from torch._prims_common import is_contiguous_or_false
+from torch._prims_common import is_contiguous_or_false, is_non_overlapping_and_dense_or_false
 
-from npu_emu.compiler.grouping import REDUCTIONS, Group
+from npu_emu.compiler.grouping import Group
 from npu_emu.compiler.options import Choice
 from npu_emu.compiler.printing import Printer
 from npu_emu.compiler.steps import SYMBOLIC, Step
 from npu_emu.dvm.arithmetic import DTYPES
+from npu_emu.dvm.ir import REDUCTIONS
 from npu_emu.fusion import Expression, Operand
 
 
@@ -32,16 +34,30 @@ def _declared(numbers: Any) -> list[int]:
     return [each if isinstance(each, int) else -1 for each in numbers]
 
 
+def _reduces(step: Step) -> bool:
+    return any(call.method in REDUCTIONS for call in step.expressions())
+
+
+def _ktype(group: Group, choice: Choice, *, works_after_reduction: bool) -> str:
+    if choice.route == "graph":
+        return "split"
+    if group.product:
+        return "mix"
+    return "spec" if works_after_reduction else "vector"
+
+
 class KernelWriter:
-    """`source` defines the kernel. It is called with `arguments`, and returns the values of `stored`.
+    """The source text for one kernel. It stores the steps in `stored`, and those in `laid_out` keep their strides."""
 
-    `listing` is a string literal with the operators that it replaces.
-    """
-
-    def __init__(self, name: str, group: Group, stored: list[Step], choice: Choice, show: Printer) -> None:
-        self.stored = stored
-        self.arguments: list[str] = []
-        self._group, self._choice, self._show = group, choice, show
+    def __init__(
+        self, name: str, group: Group, stored: list[Step], laid_out: Container[Step], choice: Choice, show: Printer
+    ) -> None:
+        self.name, self.group, self.stored = name, group, stored
+        self.loaded: list[Step] = []
+        self.layouts: list[str] = []
+        """The statements that follow the call, and give its outputs their strides."""
+        self._laid_out, self._choice, self._show = laid_out, choice, show
+        self._arguments: list[str] = []
         self._inputs: dict[tuple[Any, ...], str] = {}
         self._declarations: list[str] = []
         self._lines: list[str] = []
@@ -49,34 +65,54 @@ class KernelWriter:
         self._dynamic = False
 
         consumed = {each for step in group.steps for each in step.inputs()}
-        staged = [step for step in group.steps if step in consumed and self._reduces(step)]
-        self.ktype = "split" if choice.route == "graph" else "mix" if group.product else "spec" if staged else "vector"
+        stage_ends = {step for step in group.steps if step in consumed and _reduces(step)}
+        self.ktype = _ktype(group, choice, works_after_reduction=bool(stage_ends))
         for step in group.steps:
             self._write(step)
-            if self.ktype == "spec" and step in staged:
+            if self.ktype == "spec" and step in stage_ends:
                 self._lines.append("k.spec_next()")
         for step in stored:
-            self._lines.append(f"k.store({self._values[step]}, {to_dvm_dtype(step.value.dtype)})")
+            self._store(step)
+
         body = "".join(f"    {line}\n" for line in self._declarations + self._lines)
         builder = name if choice.route == "graph" else f"{name}_build"
         alias = "" if builder == name else f"\n\n{name} = {builder}\n"
         self.source = f"@dvm.kernel(ktype={self.ktype!r}, dyn_shape={self._dynamic})\ndef {builder}(k):\n{body}{alias}"
+        """The definition of the kernel."""
+        self.call = f"{', '.join(step.name for step in stored)} = {name}({', '.join(self._arguments)})"
         calls = "".join(f"{show.call(step)}\n" for step in group.steps)
         self.listing = f'"""\n{calls}"""\n'
+        """A string literal with the operators that it replaces."""
 
-    @staticmethod
-    def _reduces(step: Step) -> bool:
-        return any(call.method in REDUCTIONS for call in step.expressions())
+    def _keeps_strides(self, step: Step) -> bool:
+        """Whether a step's tensor is other than contiguous once it is in memory."""
+        return (not step.lowered or step in self._laid_out) and not is_contiguous_or_false(step.value)
+
+    def _stores_in_place(self, step: Step) -> bool:
+        tensor = step.value
+        fuses_views = self._choice.view_level == 2 and not self.group.product
+        static = _is_static((*tensor.shape, *tensor.stride()))
+        return fuses_views and static and is_non_overlapping_and_dense_or_false(tensor)
+
+    def _store(self, step: Step) -> None:
+        name, tensor, dtype = step.name, step.value, to_dvm_dtype(step.value.dtype)
+        if self._keeps_strides(step) and self._stores_in_place(step):
+            self._lines.append(f"k.view_store({name}, {list(tensor.stride())}, {dtype})")
+            self.layouts.append(f"{name} = {name}.as_strided_({tuple(tensor.shape)}, {tensor.stride()})")
+            return
+        self._lines.append(f"k.store({name}, {dtype})")
+        if self._keeps_strides(step):
+            self.layouts.append(self._show.restride(step))
 
     def _declare(self, key: tuple[Any, ...], name: str, declaration: str, argument: str) -> str:
         if key not in self._inputs:
             self._inputs[key] = name
             self._declarations.append(f"{name} = {declaration}")
-            self.arguments.append(argument)
+            self._arguments.append(argument)
         return self._inputs[key]
 
     def _reads_in_place(self, source: Step, operand: Operand) -> bool:
-        if self._group.product or source.lowered or is_contiguous_or_false(source.value):
+        if self.group.product or not self._keeps_strides(source):
             return False
         if self._choice.view_level == 1:
             return _is_static(operand.shape + operand.strides) and operand.strides[-1] == 1 and operand.shape[-1] != 1
@@ -84,6 +120,7 @@ class KernelWriter:
 
     def _load(self, source: Step, operand: Operand, *, transposed: bool = False) -> str:
         """A real tensor may differ from its traced one in strides or dtype, so the call sees to both."""
+        self.loaded.append(source)
         self._dynamic |= not _is_static(operand.shape)
         name, shape, dtype = source.name, _declared(operand.shape), operand.dtype
         if transposed:
@@ -130,11 +167,9 @@ class KernelWriter:
         return [*texts[:2], *map(str, flags), *texts[2:]]
 
     def _write(self, step: Step) -> None:
-        lowered = (
-            step.lowered
-            if isinstance(step.lowered, Expression)
-            else Expression(method="copy", arguments=(step.lowered,))
-        )
+        lowered = step.lowered
+        if not isinstance(lowered, Expression):  # the lowering handed back one of its operands
+            lowered = Expression(method="copy", arguments=(lowered,))
         calls = step.expressions() or [lowered]
         for number, call in enumerate(calls):
             if call.method == "matmul":

@@ -13,6 +13,13 @@ from torch.utils._sympy.printers import PythonPrinter
 from npu_emu.compiler.steps import SYMBOLIC, Step
 
 
+def header(*, with_dvm: bool) -> str:
+    """The imports of a generated module. `steps.RESERVED` has the names that they bind."""
+    dvm = "from torch_npu._inductor import dvm\n" if with_dvm else ""
+    helpers = "from npu_emu.compiler.helpers import dense, piece, stream, strided\n"
+    return f"import math\nimport operator\n\nimport torch\n{dvm}\n{helpers}"
+
+
 class Printer:
     def __init__(self) -> None:
         self.constants: dict[str, Any] = {}
@@ -52,3 +59,7 @@ class Printer:
 
     def call(self, step: Step) -> str:
         return f"{step.name} = {self(step.target)}({self.arguments(step.args, step.kwargs)})"
+
+    def restride(self, step: Step) -> str:
+        """A statement that gives a step's tensor the strides that it was traced with."""
+        return f"{step.name} = strided({step.name}, {step.value.dtype}, {self(tuple(step.value.stride()))})"

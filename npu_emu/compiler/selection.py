@@ -14,7 +14,7 @@ from npu_emu import manager
 from npu_emu.compiler import placement
 from npu_emu.compiler.nodes import all_arguments, node_of, tracing
 from npu_emu.compiler.options import Choice
-from npu_emu.compiler.steps import Step, Trace, leaves, symbols_of
+from npu_emu.compiler.steps import Step, Trace, aten, leaves, steps_in, symbols_of
 from npu_emu.core.session import Session
 from npu_emu.errors import PluginError
 from npu_emu.fusion import Builder, Decomposition, Node
@@ -50,6 +50,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self._whole = whole
         self._steps_by_value = {id(each.value): each for each in whole.inputs()}
+        self._aliases: list[torch.Tensor] = []  # kept alive, so that their ids are not used again
         self.pieces: list[Step] = []
 
     def steps_for(self, values: Any) -> Any:
@@ -66,7 +67,10 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         value = func(*args, **kwargs or {})
-        if any(isinstance(each, torch.Tensor) for each in leaves(value)):
+        if func is aten.detach.default:  # torch calls it on each new tensor, and it would part that from its users
+            self._steps_by_value[id(value)] = self.steps_for(args[0])
+            self._aliases.append(value)
+        elif any(isinstance(each, torch.Tensor) for each in leaves(value)):
             step = self._add(func.overloadpacket.__name__, value, func, *self.steps_for((args, kwargs or {})))
             step.barrier = func._schema.is_mutable
             for index, each in enumerate(value if isinstance(value, list | tuple) else ()):
@@ -74,16 +78,14 @@ class _Recorder(TorchDispatchMode):
         return value
 
 
+def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.device, str(tensor.shape)  # as text, since comparing dynamic lengths would add guards
+
+
 def _matches(piece: Any, value: Any) -> bool:
     if not isinstance(value, torch.Tensor):
         return True
-    if not isinstance(piece, Step):
-        return False
-    return (piece.value.dtype, piece.value.device, str(piece.value.shape)) == (
-        value.dtype,
-        value.device,
-        str(value.shape),
-    )
+    return isinstance(piece, Step) and _kind(piece.value) == _kind(value)
 
 
 class _Selector:
@@ -136,14 +138,17 @@ class _Selector:
             step.reason = f"its piece {left.target} is not fused: {left.reason}"
             return None
         for piece, value in zip(leaves(result), values, strict=True):
-            if piece not in pieces and isinstance(value, torch.Tensor):
+            if not isinstance(value, torch.Tensor):
+                continue
+            if piece not in pieces:
                 return None  # it would hand back one of its arguments, not a new tensor
-            if isinstance(value, torch.Tensor) and piece.lowered:
+            if piece.lowered:
                 piece.value = value  # later steps were traced with these strides
         pieces[-1].notes += step.notes
         return pieces, result
 
     def expand(self, steps: list[Step], outputs: Any, depth: int = 0) -> tuple[list[Step], Any]:
+        """The steps and the outputs, once each step is lowered, replaced by its pieces, or left with a reason."""
         replaced: dict[Step, Any] = {}
         kept: list[Step] = []
 
@@ -168,7 +173,7 @@ class _Selector:
 
 def _prune(trace: Trace) -> None:
     """Drop what nothing uses, and leave a view unfused if anything but a kernel wants it."""
-    outside = {each for each in leaves(trace.outputs) if isinstance(each, Step)}
+    outside = set(steps_in(trace.outputs))
     used, kept = set(outside), []
     for step in reversed(trace.steps):
         if step.lowered and step not in used:

@@ -18,6 +18,8 @@ from npu_emu.fusion import Expression, Operand
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 WHOLE = "npu_whole"
+RESERVED = frozenset({"math", "operator", "torch", "dvm", "dense", "piece", "stream", "strided", "args", "k"})
+"""The names that generated source needs for itself. FX names a node after its operator, which may be the user's."""
 aten = torch.ops.aten
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
@@ -62,7 +64,7 @@ class Step:
     """Why it is not fused."""
 
     def inputs(self) -> list[Step]:
-        return [each for each in leaves((self.args, self.kwargs)) if isinstance(each, Step)]
+        return steps_in((self.args, self.kwargs))
 
     @property
     def is_view(self) -> bool:
@@ -101,6 +103,10 @@ def leaves(value: Any) -> Iterator[Any]:
             yield from leaves(each)
     else:
         yield value
+
+
+def steps_in(value: Any) -> list[Step]:
+    return [each for each in leaves(value) if isinstance(each, Step)]
 
 
 def symbols_in(value: Any) -> set[Any]:
@@ -159,30 +165,35 @@ def _python_float(step: Step) -> Step | None:
     return Step(f"{step.name}_number", number, aten._local_scalar_dense.default, (carrier,))
 
 
+def _step(module: fx.GraphModule, node: fx.Node, known: dict[fx.Node, Any]) -> Step:
+    name, value = f"{node.name}__" if node.name in RESERVED else node.name, node.meta.get("val")
+    if node.op == "placeholder":
+        return Step(name, value)
+    if node.op == "get_attr":
+        return Step(name, value, operator.attrgetter(str(node.target)), (module,))
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
+    return Step(name, value, node.target, tuple(args), dict(kwargs), _origin(node), _has_effect(node))
+
+
 def read(module: fx.GraphModule) -> Trace:
     trace = Trace([], [], ())
     known: dict[fx.Node, Any] = {}
     given: set[Any] = set()
     for node in module.graph.nodes:
         value = node.meta.get("val")
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
         if node.op == "placeholder":
-            known[node] = Step(node.name, value)
+            known[node] = _step(module, node, known)
             trace.inputs.append(known[node])
             given.update(symbol for symbol, _ in symbols_of(known[node]))
         elif node.op == "output":
-            trace.outputs = args[0]
+            trace.outputs = fx.node.map_arg(node.args[0], known.__getitem__)
         elif isinstance(value, torch.SymInt) and symbols_in(value) <= given and value.node.has_hint():
             known[node] = value  # so that no tensor is stored only to be measured
         else:
-            if node.op == "get_attr":
-                step = Step(node.name, value, operator.attrgetter(node.target), (module,))
-            else:
-                step = Step(node.name, value, node.target, tuple(args), dict(kwargs), _origin(node), _has_effect(node))
+            step = known[node] = _step(module, node, known)
             if number := _python_float(step):
                 trace.steps.append(number)
                 step.args = (step.args[0], number, *step.args[2:])
-            known[node] = step
             trace.steps.append(step)
     return trace
 

@@ -85,6 +85,29 @@ def test_views_and_output_strides(dynamic):
     assert results[0].stride() == function(*inputs)[0].stride()
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_result_may_be_changed_in_place(dynamic):
+    def function(x, weight):
+        return x.mT * 2, F.linear(x, weight)
+
+    def changed(function):
+        return lambda *inputs: sum(each.relu_().sum() for each in function(*inputs))
+
+    inputs = randn(2, 3, 4), randn(5, 4)
+    compiled = torch.compile(function, dynamic=dynamic)
+    assert_close(gradients(changed(compiled), *inputs), gradients(changed(function), *inputs))
+
+
+def test_a_custom_operator_may_have_the_name_of_a_helper():
+    @torch.library.custom_op("compile_test::dense", mutates_args=())
+    def dense(x: torch.Tensor) -> torch.Tensor:
+        return x.sin()
+
+    dense.register_fake(torch.empty_like)
+    x = randn(4)
+    assert_close(torch.compile(lambda x: dense(x * 2) + 1)(x), (x * 2).sin() + 1)
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_autocast_inside_and_outside():
     layer, x = torch.nn.Linear(8, 8).npu(), randn(4, 8)

@@ -91,10 +91,11 @@ def test_the_view_fusion_level(monkeypatch, level, in_place):
     assert kernel.source.count("view_load") == in_place
 
 
-def test_each_kernel_can_be_dumped_as_a_test(monkeypatch, tmp_path):
+@pytest.mark.parametrize("options", [{"options": DVM, "dynamic": True}, {}])
+def test_each_kernel_can_be_dumped_as_a_test(monkeypatch, tmp_path, options):
     monkeypatch.setattr(dvm.config, "dump_fx_test", True)
     monkeypatch.chdir(tmp_path)
-    compiled(centred, options=DVM, dynamic=True)
+    compiled(centred, torch.randn(6, 4, device="npu").t(), **options)
     (case,) = (tmp_path / "dvm_fx_regression_cases").iterdir()
     namespace = {"__name__": "case"}
     exec(case.read_text(), namespace)

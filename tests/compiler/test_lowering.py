@@ -187,6 +187,33 @@ def test_a_factor_beyond_float16_does_not_overflow():
     assert_close(run(lambda x: x * 1e5 / 70000 * 1e-3, x)[0], x * 1e5 / 70000 * 1e-3)
 
 
+def test_a_loss_scale_in_a_tensor_is_not_rounded_to_float16():
+    x, scale = torch.tensor([0.25, -0.5], dtype=torch.float16), torch.tensor(2.0**16)
+    results, _ = run(lambda x, scale: (x * scale, x / scale), x.npu(), scale.npu())
+    assert [each.tolist() for each in results] == [[2**14, -(2**15)], [2**-18, -(2**-17)]]
+
+
+def test_a_fill_shares_a_kernel_with_its_users():
+    x = randn(4, 6)
+    result, report = run(lambda x: x.masked_fill(x > 0, -9.0) + torch.ones_like(x), x)
+    assert_close(result, x.masked_fill(x > 0, -9.0) + 1)
+    assert len(report.kernels) == 1
+
+
+def test_a_transposed_result_is_written_and_read_without_a_copy():
+    def function(x):
+        doubled = x.t() * 2
+        return doubled, doubled.sin() + doubled
+
+    x = randn(40, 60)
+    run(function, x, choice=Choice())
+    torch.npu.reset_accumulated_memory_stats()
+    results, _ = run(function, x, choice=Choice())
+    assert results[0].stride() == (1, 60)
+    assert torch.npu.memory_stats()["allocation.all.allocated"] <= 4  # three results, and the sine's traced layout
+    assert_close(tuple(results), function(x))
+
+
 def test_a_bfloat16_chain_rounds_once_only_where_it_is_promoted():
     x = torch.ones(4, dtype=torch.bfloat16, device="npu")
     for chip, expected in (("910b", 2**-10), ("950", 0)):

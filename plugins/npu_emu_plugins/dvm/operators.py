@@ -71,14 +71,14 @@ def _plain(method: str, k: Builder, node: Node) -> Any:
 
 
 def _fits_half(value: Any) -> bool:
+    if isinstance(value, Operand):  # torch, too, casts a tensor with dimensions, but takes one without as a number
+        return bool(value.shape) or value.dtype == torch.float16
     half = torch.finfo(torch.float16)
-    return isinstance(value, Operand) or (
-        isinstance(value, int | float) and (not value or half.tiny <= abs(value) <= half.max)
-    )
+    return isinstance(value, int | float) and (not value or half.tiny <= abs(value) <= half.max)
 
 
 def _scale(method: str, k: Builder, node: Node) -> Any:
-    """DVM rounds a number to its tensor's dtype, so one that float16 cannot hold is applied in float32."""
+    """DVM rounds a number to its tensor's dtype, so one that float16 may not hold is applied in float32."""
     sides = node["self"], node["other"]
     if _result(node).dtype != torch.float16 or all(map(_fits_half, sides)):
         return _plain(method, k, node)
