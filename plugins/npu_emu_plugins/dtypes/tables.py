@@ -10,8 +10,7 @@ from pathlib import Path
 import torch
 
 from npu_emu.api import Evidence, Profile, ProfileError, read_table
-from npu_emu_plugins._dtypes import cann_name as cann_name
-from npu_emu_plugins._dtypes import parse_dtype as parse_dtype
+from npu_emu_plugins._dtypes import parse_dtype
 
 Dtypes = tuple[torch.dtype, ...]
 Row = Mapping[str, str]
