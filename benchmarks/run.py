@@ -1,6 +1,8 @@
-"""Prints the emulator's cost as ratios to CPU eager. Both sides of a ratio take turns in one run.
+"""Prints the emulator's cost as ratios. Both sides of a ratio take turns in one run.
 
 python benchmarks/run.py [--soc NAME] [WORK ...]
+
+docs/performance.md has the targets.
 """
 
 from __future__ import annotations
@@ -13,76 +15,108 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
-HERE = Path(__file__).parent
-Row = tuple[str, str, str]  # the work, what was measured, the target
+WORKLOADS = str(Path(__file__).parent / "workloads.py")
+Row = tuple[str, str]  # the work, and what was measured
+Measure = Callable[[], float]
 
 
-def _interleave(first: Callable[[], object], second: Callable[[], object], rounds: int) -> list[tuple[float, float]]:
-    def seconds(work: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
-
-    first(), second()
-    return [(seconds(first), seconds(second)) for _ in range(rounds)]
+def _seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
 
 
-def _ratio(on_cpu: Callable[[], object], on_npu: Callable[[], object], rounds: int) -> str:
-    return f"{statistics.median(npu / cpu for cpu, npu in _interleave(on_cpu, on_npu, rounds)):.2f}x"
+def _ratio(baseline: Measure, ours: Measure, rounds: int) -> str:
+    """The median of the rounds' ratios, and their middle half. The side that goes first alternates."""
+    ratios = []
+    for turn in range(rounds):
+        taken = {side: side() for side in ((baseline, ours) if turn % 2 else (ours, baseline))}
+        ratios.append(taken[ours] / taken[baseline])
+    low, median, high = statistics.quantiles(ratios, method="inclusive")
+    return f"{median:.2f}x ({low:.2f} to {high:.2f})"
 
 
-def _workload(name: str, title: str, target: str, rounds: int, dtype: str = "float32") -> Iterator[Row]:
+def _time_ratio(baseline: Callable[[], object], ours: Callable[[], object], rounds: int) -> str:
+    baseline(), ours()  # to warm up
+    return _ratio(partial(_seconds, baseline), partial(_seconds, ours), rounds)
+
+
+def _against_cpu(name: str, title: str, rounds: int, dtypes: tuple[str, ...] = ("float32",)) -> Iterator[Row]:
     import workloads
 
     make = getattr(workloads, name)
-    yield title, _ratio(make("cpu", dtype), make("npu", dtype), rounds), target
+    for dtype in dtypes:
+        on_npu = make("npu", dtype)
+        try:
+            on_npu()
+        except RuntimeError as refusal:  # not every chip takes every dtype
+            yield f"{dtype} {title}", f"refused: {str(refusal).splitlines()[0]}"
+        else:
+            yield f"{dtype} {title}", _time_ratio(make("cpu", dtype), on_npu, rounds)
 
 
 def _compiled() -> Iterator[Row]:
     import workloads
 
     eager, compiled = (workloads.norm_block("npu", compiled=each) for each in (False, True))
-    yield "compiled RMSNorm and SiLU", _ratio(eager, compiled, 41), "1.5x emulated eager"
+    yield "compiled RMSNorm and SiLU, to eager", _time_ratio(eager, compiled, 41)
 
 
-def _python(*arguments: str, **variables: str) -> str:
-    command, environment = [sys.executable, *arguments], os.environ | variables
-    return subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stdout
+def _run(*command: str, **variables: str) -> str:
+    return subprocess.run(command, env=os.environ | variables, check=True, capture_output=True, text=True).stdout
+
+
+_python = partial(_run, sys.executable)
+
+
+def _figure(what: str, name: str, device: str, dtype: str, *launcher: str, **variables: str) -> float:
+    """What a workload measures of itself in a new process."""
+    with tempfile.NamedTemporaryFile("r") as answer:
+        _run(*launcher, sys.executable, WORKLOADS, what, name, device, dtype, answer.name, **variables)
+        return float(answer.read())
+
+
+def _checked() -> Iterator[Row]:
+    launcher = str(Path(sys.executable).with_name("npu-emu")), "check", "--soc", os.environ["NPU_SOC"], "--"
+    for name, dtype in (("generate", "float16"), ("train", "float32"), ("fallback", "float32")):
+        plain = partial(_figure, "seconds", name, "npu", dtype)
+        yield f"{dtype} {name} under check, to without", _ratio(plain, partial(plain, *launcher), 3)
 
 
 def _imports() -> Iterator[Row]:
     plain = {"NPU_SOC": "", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-    ratio = _ratio(lambda: _python("-c", "import torch", **plain), lambda: _python("-c", "import torch"), 9)
-    yield "import torch, NPU_SOC set", ratio, "1.15x"
+    start = partial(_python, "-c", "import torch")
+    yield "import torch, NPU_SOC set", _time_ratio(partial(start, **plain), start, 9)
     # Too small to see beside torch's own import, so our step is timed from within.
     code = "import time, torch; t = time.time(); import npu_emu; npu_emu._autoload(); print(time.time() - t)"
     seconds = min(float(_python("-c", code, **plain)) for _ in range(3))
-    yield "import torch, NPU_SOC unset", f"+{1000 * seconds:.1f} ms", "+5 ms"
+    yield "import torch, NPU_SOC unset", f"+{1000 * seconds:.1f} ms"
 
 
 def _memory() -> Iterator[Row]:
-    script = str(HERE / "workloads.py")
-    cpu, npu = int(_python(script, "cpu", NPU_SOC="")), int(_python(script, "npu"))
-    yield "peak resident memory, training", f"{npu / cpu:.2f}x", "1.1x"
+    cpu, npu = _figure("memory", "train", "cpu", "float32", NPU_SOC=""), _figure("memory", "train", "npu", "float32")
+    yield "peak resident memory, training", f"{npu / cpu:.2f}x"
 
 
 def _build() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as cache:
-        start = time.perf_counter()
-        _python("-c", "import torch", NPU_EMU_CACHE_DIR=cache, TMPDIR=cache)
-        yield "first native build", f"{time.perf_counter() - start:.0f} s", "60 s"
+        seconds = _seconds(partial(_python, "-c", "import torch", NPU_EMU_CACHE_DIR=cache, TMPDIR=cache))
+    yield "first native build", f"{seconds:.0f} s"
 
 
+_HALF = ("float16", "bfloat16")
 WORK: dict[str, Callable[[], Iterator[Row]]] = {
-    "add": lambda: _workload("add", "16-element add", "2.0x", 41),
-    "forward": lambda: _workload("forward", "fp32 forward pass", "1.10x", 15),
-    "train": lambda: _workload("train", "fp32 training step", "1.10x", 7),
-    "generate": lambda: _workload("generate", "fp32 generate", "1.25x", 9),
-    "prefill": lambda: _workload("forward", "bf16 prefill", "0.33x without half-precision units", 3, "bfloat16"),
-    "decode": lambda: _workload("decode", "bf16 decode", "1.25x", 7, "bfloat16"),
+    "add": partial(_against_cpu, "add", "16-element add", 41),
+    "forward": partial(_against_cpu, "forward", "forward pass", 41),
+    "train": partial(_against_cpu, "train", "training step", 7),
+    "generate": partial(_against_cpu, "generate", "generate", 15),
+    "prefill": partial(_against_cpu, "forward", "prefill", 3, _HALF),
+    "decode": partial(_against_cpu, "decode", "decode", 15, _HALF),
     "compile": _compiled,
+    "check": _checked,
     "import": _imports,
     "memory": _memory,
     "build": _build,
@@ -96,11 +130,11 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.work) - WORK.keys():
         parser.error(f"unknown work: {', '.join(sorted(unknown))}")
-    os.environ["NPU_SOC"] = options.soc
-    print(f"{options.soc:<34}{'measured':>10}  target")
+    os.environ.update(NPU_SOC=options.soc, TORCH_NPU_WARNING_DISABLE="1")
+    print(f"{options.soc:<44}median (middle half)")
     for name in options.work or WORK:
-        for title, measured, target in WORK[name]():
-            print(f"{title:<34}{measured:>10}  {target}", flush=True)
+        for title, measured in WORK[name]():
+            print(f"{title:<44}{measured}", flush=True)
 
 
 if __name__ == "__main__":

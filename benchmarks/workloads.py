@@ -1,13 +1,17 @@
 """The programs that are timed. Each function sets one up for a device and returns a step to repeat.
 
-Run as a script with a device, it trains for a few steps and prints its peak resident memory.
+As a script it runs a few steps of one, and writes their time or the peak resident memory to a file:
+
+python benchmarks/workloads.py {seconds,memory} WORKLOAD DEVICE DTYPE FILE
 """
 
 from __future__ import annotations
 
 import resource
 import sys
+import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,6 +38,17 @@ def add(device: str, dtype: str) -> Step:
     def step() -> None:
         for _ in range(10_000):
             x + x
+
+    return step
+
+
+def fallback(device: str, dtype: str) -> Step:
+    """The worst case for `npu-emu check`: nothing but a tiny operator, each call of which leaves a finding."""
+    x = torch.ones(16, device=device, dtype=getattr(torch, dtype))
+
+    def step() -> None:
+        for _ in range(10_000):
+            torch.fmax(x, x)
 
     return step
 
@@ -80,8 +95,15 @@ def decode(device: str, dtype: str) -> Step:
     return _generate(device, dtype, 1)
 
 
+def main(what: str, workload: str, device: str, dtype: str, file: str) -> None:
+    step = globals()[workload](device, dtype)
+    step()  # to warm up
+    start = time.perf_counter()
+    for _ in range(2):
+        step()
+    figures = {"seconds": time.perf_counter() - start, "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
+    Path(file).write_text(str(figures[what]))
+
+
 if __name__ == "__main__":
-    training_step = train(sys.argv[1], "float32")
-    for _ in range(3):
-        training_step()
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    main(*sys.argv[1:])

@@ -17,6 +17,17 @@ namespace {
 
 constexpr size_t kAdmissionBytes = size_t{1} << 20;
 
+// Large pages spare address translations when a product streams through a weight. A host may ignore the hint.
+c10::DataPtr with_large_pages(c10::DataPtr data, size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t page = 2 << 20;
+  const auto start = reinterpret_cast<uintptr_t>(data.get());
+  const uintptr_t first = (start + page - 1) / page * page, end = (start + bytes) / page * page;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+  return data;
+}
+
 // Stands in for the CPU allocator, which is the only place that sees a kernel's results before they exist.
 struct WatchedCpuAllocator final : c10::Allocator {
   c10::Allocator* host = c10::GetCPUAllocator();
@@ -32,7 +43,7 @@ struct WatchedCpuAllocator final : c10::Allocator {
 
   c10::DataPtr allocate_for_device(size_t bytes) {
     void* spare = bytes < spares.size() ? spares[bytes].exchange(nullptr) : nullptr;
-    return spare ? c10::DataPtr(spare, spare, host_deleter, c10::kCPU) : host->allocate(bytes);
+    return spare ? c10::DataPtr(spare, spare, host_deleter, c10::kCPU) : with_large_pages(host->allocate(bytes), bytes);
   }
 
   void keep_bytes_of(const Storage& twin) {
