@@ -24,13 +24,18 @@ import torch
 import npu_emu
 
 
-def tensors(count: int) -> None:
+def tensors(count: int, device: str = "npu") -> None:
     """Many live tensors of mixed sizes, with holes between them, through list operators."""
-    live = [torch.ones(1 + index % 300, device="npu") for index in range(count)]
+    live = [torch.ones(1 + index % 300, device=device) for index in range(count)]
     del live[::2]
     torch._foreach_add_(live, torch._foreach_mul(live, 2))
     torch.cat(live).split(100)
     torch.npu.memory_snapshot()
+
+
+def cpu_tensors(count: int) -> None:
+    """For comparison: the host's caches and Python's collector also slow down as tensors multiply."""
+    tensors(count, "cpu")
 
 
 def uncached_tensors(count: int) -> None:
@@ -91,8 +96,9 @@ def findings(count: int) -> None:
 WORK: dict[str, tuple[Callable[[int], None], int]] = {
     work.__name__: (work, count)
     for work, count in [
-        (tensors, 10_000),
-        (uncached_tensors, 10_000),
+        (tensors, 30_000),
+        (cpu_tensors, 30_000),
+        (uncached_tensors, 30_000),
         (streams, 2_000),
         (captured_nodes, 10_000),
         (compiled_nodes, 100),

@@ -23,6 +23,9 @@ Soc = str | os.PathLike[str]
 
 _installed = False
 
+_outside: dict[Session, tuple[Session | None, str | None]] = {}
+"""For each open `use` block, oldest first, the session and the `NPU_SOC` to go back to."""
+
 
 def register_kernels(session: Session) -> None:
     for module in ("aten", "formats"):
@@ -31,10 +34,11 @@ def register_kernels(session: Session) -> None:
     from npu_emu.ops.registry import KERNELS
 
     wiring.install()
-    session.kernels = dict(KERNELS)
+    kernels = dict(KERNELS)
     # Every implementation writes to the same mapping, so the highest rank must go last.
-    session.plugins.call_lowest_first("npu_register_ops", kernels=session.kernels, profile=session.profile)
-    session.plugin_kernels = {name for name, kernel in session.kernels.items() if kernel is not KERNELS.get(name)}
+    session.plugins.call_lowest_first("npu_register_ops", kernels=kernels, profile=session.profile)
+    session.kernels = kernels
+    session.plugin_kernels = {name for name, kernel in kernels.items() if kernel is not KERNELS.get(name)}
 
 
 def _install() -> None:
@@ -59,8 +63,8 @@ def _install() -> None:
     torch.utils.rename_privateuse1_backend("npu")
     for part in (session, dispatcher, claims, custom):
         part.install()
-    session.on_start += [dispatcher.check_operator_names, register_kernels, claims.claim]
     wiring.install(import_module("torch_npu.npu"))
+    session.on_start += [dispatcher.check_operator_names, register_kernels, claims.claim]
     compiler.install()
     if folder := os.environ.get(config.CHECK_FOLDER):
         from npu_emu.report import recorder
@@ -144,13 +148,24 @@ def use(soc: Soc, *, plugins: Iterable[object] = ()) -> Iterator[Profile]:
     from npu_emu.core.session import active
     from npu_emu.runtime import memory, streams
 
-    previous = active(), os.environ.get("NPU_SOC")
+    outside = active(), os.environ.get("NPU_SOC")
     with streams.from_the_start(), memory.counted_apart():
         _select(session, _spelling_for_children(soc, session.profile))
+        _outside[session] = outside
         try:
             yield session.profile
         finally:
-            _select(*previous)
+            _leave(session)
+
+
+def _leave(session: Session) -> None:
+    """Blocks in threads or generators may end out of order. The newest open one then stays in force."""
+    blocks = list(_outside)
+    outside = _outside.pop(session)
+    if session is blocks[-1]:
+        _select(*outside)
+    else:
+        _outside[blocks[blocks.index(session) + 1]] = outside
 
 
 def current_soc() -> Profile | None:

@@ -64,7 +64,7 @@ def _claims_for(op: Operator, where: str | None) -> _Claims:
         return {(op.name, key): (keys.host, "quiet") for key in (keys.device, "AutogradPrivateUse1")}
     if where == "device" and op.name in _LEFT_ALONE:
         return {}
-    if op.name in _DIRECT | DIRECT_COMPOSITES:
+    if op.name in _DIRECT or op.name in DIRECT_COMPOSITES:
         how = "direct"
     elif where == "device" and _draws_from_default_generator(op):
         how = "quiet"

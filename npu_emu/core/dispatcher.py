@@ -69,8 +69,7 @@ def _is_due(op: Operator, name: str, check: Check | None) -> bool:
 
 @library.handler("rule")
 def _encoded_rule(entry: EntryId) -> tuple[Any, ...]:
-    sessions.start()
-    session, op = sessions.current(), operator_of(entry)
+    session, op = sessions.ready(), operator_of(entry)
     rule = rule_for(session, op)
     must_tell = (rule.where == "cpu" and findings.listening()) or (rule.warning and rule.warning not in session.warned)
     due = {name: check for name, check in rule.checks.items() if check and _is_due(op, name, check)}
@@ -178,7 +177,7 @@ def _refusal(op: Operator, rule: Rule) -> Exception:
 def require_on_chip(name: str) -> None:
     """For an operator that never passes through the native layer: raise if the chip lacks it."""
     op = operators.describe(name)
-    if (rule := rule_for(sessions.current(), op)).where == "nowhere":
+    if (rule := rule_for(sessions.ready(), op)).where == "nowhere":
         findings.refuse(name, _refusal(op, rule), rule.source or "", rule.advice)
 
 
@@ -187,7 +186,7 @@ def inspect(name: str, arguments: Mapping[str, Any]) -> Exception | None:
 
     A run that keeps going gets the chip's error back, for `with findings.despite(error):` around the computation.
     """
-    return _as_checks_run(_inspect, sessions.current(), operators.describe(name), arguments).refused
+    return _as_checks_run(_inspect, sessions.ready(), operators.describe(name), arguments).refused
 
 
 def _as_checks_run(function: Callable[..., _Result], *arguments: Any) -> _Result:
@@ -202,7 +201,7 @@ def _as_checks_run(function: Callable[..., _Result], *arguments: Any) -> _Result
 
 @library.handler("inspect")
 def _inspect_call(entry: EntryId, values: Sequence[Any]) -> int:
-    session = sessions.current()
+    session = sessions.ready()
     if (outcome := session.repeats.again(entry, values)) is None:
         op = operator_of(entry)
         outcome = _as_checks_run(_inspect, session, op, encoding.decode(op, values))
@@ -226,7 +225,7 @@ def _judge_results(name: str, check: Check, call: Call) -> None:
 
 @library.handler("non_finite")
 def _inspect_results(entry: EntryId, values: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
-    session, op = sessions.current(), operator_of(entry)
+    session, op = sessions.ready(), operator_of(entry)
     rule = rule_for(session, op)
     call = Call(op, encoding.decode(op, values), session.warn, rule, results, _places())
     for name, check in rule.checks.items():
@@ -247,6 +246,11 @@ def _choose(entry: EntryId, kernel: int, values: Sequence[Any]) -> int:
     assert isinstance(chooser, ByShape)
     with torch._C.DisableTorchFunction():
         return encoding.token(encoding.call(chooser.choose, operator_of(entry), values))
+
+
+@library.handler("cannot_capture")
+def _cannot_capture(name: str, deed: str) -> None:
+    raise findings.gap(name, f"Capturing '{name}' in a graph is not emulated where it {deed}.")
 
 
 def check_operator_names(session: Session) -> None:

@@ -142,10 +142,16 @@ def _signature(op: Operator) -> list[tuple[str, dict[int, Any] | None, bool]]:
     return known[1]
 
 
+def _member(enum: dict[int, Any], value: int | list[int] | None) -> Any:
+    if isinstance(value, list):
+        return [_member(enum, each) for each in value]
+    return None if value is None else enum[value]
+
+
 def decode(op: Operator, values: Sequence[Any]) -> dict[str, Any]:
     """A call's arguments by name."""
     return {
-        name: value if enum is None or value is None else enum[value]
+        name: value if enum is None else _member(enum, value)
         for (name, enum, _), value in zip(_signature(op), values, strict=True)
     }
 

@@ -83,7 +83,8 @@ class Session:
             self.warned.add(text)
         if first and self.settings.print_warnings:
             stamp = f"{time.strftime('%m%d %H:%M:%S')}.{time.time_ns() % 10**9:09}"
-            os.write(2, f"[W{stamp} npu-emu] Warning: {text}\n".encode())
+            with suppress(OSError):  # a closed stderr must not fail the operator
+                os.write(2, f"[W{stamp} npu-emu] Warning: {text}\n".encode())
 
     def observe(self, finding: Finding) -> None:
         self.plugins.hook.npu_observe(event=finding)
@@ -92,6 +93,7 @@ class Session:
         self.refresh()
         for step in on_start:
             step(self)
+        self.rules.clear()  # a step may have used the device before the kernels were there
         self._configured = True
         library.call("forget_rules")
         library.call("set_started", True)
@@ -178,20 +180,28 @@ def start() -> None:
             _deferred.pop(0)()
 
 
+def ready() -> Session:
+    """The active session, once it can make rules. Another thread may still be starting it."""
+    if (session := _active) is not None and session._configured and not _bad_fork:
+        return session
+    with _lock:
+        start()
+        return current()
+
+
 def call_when_started(callback: Callable[[], object]) -> None:
     with _lock:
         if not _started:
             _deferred.append(callback)
             return
     callback()
-    return
 
 
 def _after_fork() -> None:
-    global _lock, _started, _bad_fork
+    global _lock, _started, _starting, _bad_fork
     _lock = threading.RLock()
-    if _ever_started:
-        _started, _bad_fork = False, True
+    if _ever_started or _starting:
+        _started, _starting, _bad_fork = False, False, True
         library.call("set_started", False)
         library.call("watch", 0)
 

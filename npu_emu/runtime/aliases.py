@@ -18,6 +18,11 @@ def twin_of(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     return library.call("on_host", as_bytes(storage)).untyped_storage()
 
 
+def hold_bytes(host: torch.UntypedStorage) -> torch.UntypedStorage:
+    """A CPU storage that keeps these bytes even if `host` is resized or moved to shared memory."""
+    return library.call("hold_bytes", as_bytes(host)).untyped_storage()
+
+
 def borrow(lender: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
     """An npu storage over a CPU storage's bytes, which the allocator does not count."""
     storage = torch._C._construct_storage_from_data_pointer(lender.data_ptr(), device, lender.nbytes())
@@ -32,6 +37,6 @@ def weak_ref_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """
     if library.call("has_internal_format", tensor):
         return tensor.detach()  # only an owning storage can carry a format
-    storage = borrow(twin_of(tensor.untyped_storage()), tensor.device)
+    storage = borrow(hold_bytes(twin_of(tensor.untyped_storage())), tensor.device)
     weak = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     return weak.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

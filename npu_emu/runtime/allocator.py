@@ -31,7 +31,7 @@ _padding_announced = False
 
 
 class Sizes(NamedTuple):
-    """`Sizes` in heap.cpp."""
+    """`Sizes` in heap_model.h."""
 
     capacity: int
     padding: int

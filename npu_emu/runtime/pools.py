@@ -81,10 +81,7 @@ def caching_allocator_delete(mem_ptr: int) -> None:
 
 
 def erase_stream(tensor: torch.Tensor, stream: streams.Stream) -> None:
-    """Undo `tensor.record_stream(stream)`, so that the tensor's block can be used again as soon as it is freed.
-
-    Here every block can, since the work of all streams has finished. The race detector keeps the record.
-    """
+    """Undo `tensor.record_stream(stream)`, so that the tensor's block can be used again as soon as it is freed."""
     for name, value, kind, wanted in (
         ("tensor", tensor, torch.Tensor, "torch.Tensor"),
         ("stream", stream, streams.Stream, "torch_npu.npu.Stream"),
@@ -92,6 +89,7 @@ def erase_stream(tensor: torch.Tensor, stream: streams.Stream) -> None:
         if not isinstance(value, kind):
             message = f"{name} should be {wanted}, could not be {type(value)}"
             raise TypeError(message + error_suffix("PTA", ErrorCode.TYPE))
+    library.call("erase_stream", tensor, stream.device_index, stream.stream_id)
 
 
 class NPUPluggableAllocator:

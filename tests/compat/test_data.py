@@ -196,3 +196,11 @@ def test_bare_storages_and_borrowed_bytes_cannot_be_sent():
         ForkingPickler.dumps(torch.from_dlpack(torch.ones(1).npu()))
     with pytest.raises(RuntimeError, match="Cannot pickle NPU storage"):
         ForkingPickler.dumps(torch.ones(1).npu().untyped_storage())
+
+
+def test_dlpack_heeds_device_and_copy():
+    x = torch.ones(4, device="npu")
+    assert torch.from_dlpack(x, device="cpu").is_cpu
+    assert torch.from_dlpack(x, copy=False).data_ptr() == x.data_ptr() != torch.from_dlpack(x, copy=True).data_ptr()
+    with pytest.raises(ValueError, match="without copying"):
+        torch.from_dlpack(x, device="cpu", copy=False)

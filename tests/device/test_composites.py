@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import npu_emu
 from device.comparing import leaf, same_as_cpu, table, to
@@ -142,4 +143,24 @@ def test_a_hook_of_the_users_is_not_quiet(no_fallback):
     y = torch.inverse(positive_definite().npu())
     y.register_hook(lambda grad: grad.fmax(grad))
     with pytest.raises(RuntimeError, match="CPU fallback is disabled"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_checkpoint_recomputes_under_the_rules_of_its_first_run(create_graph):
+    def block(x):
+        return functional.linear(x.double().sin().float(), x)
+
+    x = torch.randn(4, 4, device="npu", requires_grad=True)
+    [expected] = torch.autograd.grad(block(x).sum(), x)
+    [found] = torch.autograd.grad(checkpoint(block, x, use_reentrant=False).sum(), x, create_graph=create_graph)
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_tensor_hook_is_checked_in_every_backward_pass():
+    x = torch.ones(2, 2, device="npu", requires_grad=True)
+    y = functional.linear(x, x)
+    y.sum().backward(retain_graph=True)
+    y.register_hook(lambda gradient: gradient + torch.ones(2, 2))
+    with pytest.raises(RuntimeError, match="same device"):
         y.sum().backward()

@@ -186,3 +186,45 @@ def test_reading_a_replays_result_too_early_is_a_race():
             graph.replay()
         y.cpu()
     assert kinds(findings) == ["race"]
+
+
+def captured(work):
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        return graph, work()
+
+
+def test_a_host_scalar_is_fixed_at_capture():
+    x, rate = ones(), torch.tensor(2.0)
+    graph, y = captured(lambda: x * rate)
+    rate.fill_(100)
+    graph.replay()
+    assert y.tolist() == [2] * 4
+
+
+def test_gathered_statistics_change_only_at_replay():
+    means, counts = torch.full((2, 4), 5.0, device="npu"), torch.ones(2, device="npu")
+    mean, variance = ones(), ones()
+    gather = torch.batch_norm_gather_stats_with_counts
+    graph, _ = captured(lambda: gather(means, means, means, mean, variance, 0.5, 1e-5, counts))
+    assert mean.tolist() == [1] * 4
+    graph.replay()
+    assert mean.tolist() == [3] * 4
+
+
+def test_a_quantized_step_is_replayed():
+    x = ones()
+    graph, y = captured(lambda: torch.quantize_per_tensor(x, 0.5, 0, torch.qint8).dequantize())
+    x += 1
+    graph.replay()
+    assert y.tolist() == [2] * 4
+
+
+@pytest.mark.parametrize(
+    "work",
+    [lambda x, s: s + s, lambda x, s: (x * 2).resize_(99), lambda x, s: (x * 2).untyped_storage().resize_(999)],
+)
+def test_what_a_replay_would_get_wrong_is_a_gap(work):
+    x, sparse = ones(), torch.ones(4).to_sparse().npu()
+    with pytest.raises(npu_emu.NotEmulatedError, match="Capturing"):
+        captured(lambda: work(x, sparse))

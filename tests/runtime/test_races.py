@@ -2,6 +2,7 @@ import gc
 
 import pytest
 import torch
+import torch_npu
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
@@ -111,6 +112,23 @@ def test_reuse_without_record_stream(cure):
     assert [(race.line, f"{__file__}:{used}" in race.message) for race in races(findings)] == (
         [] if cure else [(reused, True)]
     )
+
+
+@pytest.mark.parametrize("on_its_own_stream", [True, False])
+def test_erase_stream_takes_the_protection_back(on_its_own_stream):
+    gc.collect()
+    side = torch.npu.Stream()
+    with npu_emu.record() as findings:
+        x = torch.ones(1000, device="npu")
+        side.wait_stream(torch.npu.current_stream())
+        with torch.npu.stream(side):
+            x * 2
+        x.record_stream(side)
+        with torch.npu.stream(None if on_its_own_stream else side):
+            torch_npu.erase_stream(x, side)
+        del x
+        torch.zeros(1000, device="npu")
+    assert len(races(findings)) == on_its_own_stream
 
 
 def test_training_on_a_side_stream_and_across_devices_raises_no_alarm():

@@ -112,3 +112,25 @@ def test_rules_are_forgotten_while_threads_use_them():
                 assert F.scaled_dot_product_attention(x, x, x).view(-1).add(thread).mean() == thread + 1
 
     in_threads(work)
+
+
+def test_a_new_chip_has_its_kernels_though_other_threads_are_at_work():
+    x, switches = torch.ones(4, 4, device="npu"), []
+
+    def work(thread):
+        while len(switches) < 10:
+            with npu_emu.use("ascend910b") if thread == 0 else nullcontext():
+                switches.extend([None] * (thread == 0))
+                assert_close(torch.ops.npu.npu_rms_norm(x, x[0])[0], x)
+
+    with npu_emu.use("ascend910b"):
+        in_threads(work)
+
+
+def test_blocks_may_end_out_of_order():
+    before, first, second = npu_emu.current_soc(), npu_emu.use("ascend310b"), npu_emu.use("ascend950")
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    assert npu_emu.current_soc().name == "ascend950"
+    second.__exit__(None, None, None)
+    assert npu_emu.current_soc() is before

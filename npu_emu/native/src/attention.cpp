@@ -1,5 +1,5 @@
-// `npu_emu::attend`: attention through torch's fused CPU kernel, with no call to Python. A plugin decides when to use
-// it.
+// `npu_emu::attend`: attention through torch's fused CPU kernel, with no call to Python.
+// A plugin decides when to use it.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/zeros_like.h>

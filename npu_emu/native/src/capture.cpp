@@ -25,8 +25,8 @@ struct Step {
   uint64_t random_offset = 0;
 };
 
-// The stretch of a generator's sequence that the capture drew. Each replay draws as long a stretch from where it then
-// stands.
+// The stretch of a generator's sequence that the capture drew.
+// Each replay draws as long a stretch from where the generator then stands.
 struct Draws {
   uint64_t first, length = 0;
 };
@@ -84,6 +84,11 @@ std::vector<Tensor> new_results(const Entry& entry, const Stack& results) {
     if (!tensor._is_zerotensor()) found.push_back(tensor);
   });
   return found;
+}
+
+// A replay would give such a tensor new parts, which the later steps do not know.
+void check_replayable(const Entry& entry, const Tensor& output) {
+  if (!output.has_storage() || output.is_nested()) ask("cannot_capture", entry.name, "makes a sparse or nested tensor");
 }
 
 void note_use(Graph& graph, const Tensor& tensor, bool written) {
@@ -144,7 +149,9 @@ NPU_EXPOSE(graph_finish, [](int64_t id) {
     view.copy_(old);
   }
   for (const Step& step : graph->steps) {
-    for (const Tensor& result : step.results) result.zero_();
+    for (const Tensor& result : step.results) {
+      if (!result.is_quantized()) result.zero_();
+    }
   }
   for (auto& [state, draws] : graph->draws) draws.length = state->offset.exchange(draws.first) - draws.first;
 });
@@ -185,11 +192,16 @@ int64_t pool_of(Stream stream) {
   return graph ? graph->pool : 0;
 }
 
+void check_move(DeviceIndex device) {
+  if (of(current_stream(device))) ask("cannot_capture", "aten::resize_", "moves values to a new storage");
+}
+
 void before(Graph& graph, const Entry& entry, Values arguments, const Loans& loans) {
   for (const auto& loan : loans.all) note_use(graph, loan.npu, loan.written);
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (!entry.writes(i, arguments)) continue;
     each_tensor(arguments[i], [&](const Tensor& tensor) {
+      check_replayable(entry, tensor);
       const Tensor view = pinned_view(tensor), old = view.clone();
       Lock lock(graph.mutex);
       graph.overwritten.emplace_back(view, old);
@@ -204,6 +216,7 @@ void produced(Graph& graph, const Entry& entry, const Stack& results) {
 void after(Graph& graph, Entry& entry, const Rule& rule, int64_t kernel, Values arguments, const Stack& results,
            std::shared_ptr<RandomState> random) {
   Step step{&entry, &rule, kernel, {}, c10::fmap(new_results(entry, results), pinned_view), std::move(random)};
+  for (const Tensor& result : step.results) check_replayable(entry, result);
   for (const IValue& argument : arguments) {
     step.arguments.push_back(map_tensors(argument, [](const Tensor& tensor) {
       return tensor.unsafeGetTensorImpl()->is_wrapped_number() ? tensor : pinned_view(tensor);

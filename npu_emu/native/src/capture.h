@@ -22,6 +22,9 @@ inline std::shared_ptr<Graph> of(Stream stream) {
 }
 int64_t pool_of(Stream stream);
 
+// Raises during a capture: a replay would not repeat the copy that moves values to a resized storage.
+void check_move(DeviceIndex device);
+
 // The three moments of a captured call. Only `produced` gets npu tensors.
 void before(Graph& graph, const Entry& entry, Values arguments, const Loans& loans);
 void after(Graph& graph, Entry& entry, const Rule& rule, int64_t kernel, Values arguments, const Stack& results,

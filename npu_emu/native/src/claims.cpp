@@ -1,6 +1,7 @@
 // Registration with torch's dispatcher. Python says which operators to claim, at which key, and how to run each.
 #include <map>
 
+#include "capture.h"
 #include "composite.h"
 #include "guard.h"
 #include "host_call.h"
@@ -65,9 +66,18 @@ bool on_one_npu(c10::ArrayRef<IValue> arguments) {
   return same;
 }
 
+void resize(const Entry& entry, Stack& stack) {
+  const Tensor self = torch::jit::peek(stack, 0, entry.arguments).toTensor();
+  const void* values = self.numel() ? self.storage().data() : nullptr;
+  entry.call_host(stack);
+  if (values && values != self.storage().data()) capture::check_move(self.device().index());
+}
+
 Runner runner_for(Entry& entry, const std::string& how) {
   const auto torchs_kernel = [&entry](Stack& stack) { entry.call_host(stack); };
   if (how == "host") return [&entry](Stack& stack) { run_on_host(entry, stack); };
+  if (how == "direct" && entry.name == "aten::resize_")
+    return on_device(entry, false, [&entry](Stack& stack) { resize(entry, stack); });
   if (how == "direct") return on_device(entry, false, torchs_kernel);
   if (how == "quiet") {
     return on_device(entry, true, [&entry](Stack& stack) {

@@ -1,7 +1,9 @@
 #include "composite.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/SequenceNumber.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/node.h>
 
 namespace npu_emu {
@@ -12,14 +14,23 @@ using torch::autograd::variable_list;
 
 thread_local int quiet_depth = 0;
 
+size_t saved_tensor_hooks() { return at::SavedTensorDefaultHooks::get_tls_state().stack.size(); }
+
 // A hook is the one mark that a node can carry without the GIL. It runs after the user's hooks on the tensor,
 // which are not ours to keep quiet.
 struct QuietMark final : torch::autograd::FunctionPreHook {
-  std::atomic<bool> reached{false};
+  std::atomic<int> pass{-1};  // the backward pass that reached the node last
+  std::atomic<size_t> hooks{0};
 
   variable_list operator()(const variable_list& gradients) override {
-    reached = true;
+    pass = torch::autograd::get_current_graph_task_id();
+    hooks = saved_tensor_hooks();
     return gradients;
+  }
+
+  // A checkpoint runs the user's code again from inside a node, under saved-tensor hooks of its own.
+  bool is_running() const {
+    return pass == torch::autograd::get_current_graph_task_id() && hooks == saved_tensor_hooks();
   }
   void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {}
 };
@@ -53,7 +64,7 @@ bool is_quiet() {
   if (quiet_depth) return true;
   const auto node = torch::autograd::get_current_node();
   const QuietMark* found = node ? mark_of(*node) : nullptr;
-  return found && found->reached;
+  return found && found->is_running();
 }
 
 void run_quietly(Stack& stack, size_t results, c10::function_ref<void()> pieces) {

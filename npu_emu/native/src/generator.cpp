@@ -47,6 +47,8 @@ struct Generator final : c10::GeneratorImpl {
     at::detail::check_rng_state(bytes);
     uint64_t words[2] = {};
     TORCH_CHECK(bytes.numel() == sizeof words || bytes.numel() == sizeof words[0], "RNG state is wrong size");
+    TORCH_CHECK(bytes.storage().nbytes() >= size_t(bytes.storage_offset() + bytes.numel()),
+                "The RNG state's storage has been freed");
     std::memcpy(words, bytes.data(), bytes.numel());
     TORCH_CHECK(words[1] % kOffsetStep == 0, "offset must be a multiple of 4");
     set_current_seed(words[0]);

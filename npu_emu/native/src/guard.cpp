@@ -31,11 +31,7 @@ void tell(Signal kind, int64_t device, int64_t stream, int64_t event, int64_t ev
 
 // For callers that cannot throw: what Python raises is dropped.
 void observe(Signal kind, int64_t device, int64_t stream = -1, int64_t event = 0) noexcept {
-  try {
-    if (watched(kind)) tell(kind, device, stream, event, -1);
-  } catch (const std::exception& error) {
-    fprintf(stderr, "npu-emu: ignored, since this step cannot be refused: %s\n", error.what());
-  }
+  if (watched(kind)) notify_python("signal", {int64_t(kind), device, stream, event, int64_t(-1)});
 }
 
 // The engine moves its workers between devices outside any try block.
@@ -75,7 +71,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kNpu; }
 
   // Autograd sizes its queues from this once, and a later chip may have more devices than the present one.
-  DeviceIndex deviceCount() const noexcept override { return count_was_read = true, most_devices; }
+  DeviceIndex deviceCount() const noexcept override {
+    count_was_read = true;
+    return most_devices;
+  }
 
   Device getDevice() const override { return {kNpu, current.device}; }
 
@@ -166,7 +165,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     }
   }
 
-  bool queryEvent(void* handle) const override { return complete(handle, Signal::QueryEvent), true; }
+  bool queryEvent(void* handle) const override {
+    complete(handle, Signal::QueryEvent);
+    return true;
+  }
 
   void synchronizeEvent(void* handle) const override { complete(handle, Signal::SynchronizeEvent); }
 
@@ -210,7 +212,10 @@ NPU_EXPOSE(reserve_devices, [](int64_t most) { most_devices = std::min<int64_t>(
 NPU_EXPOSE(count_was_read, [] { return count_was_read.exchange(false); });
 NPU_EXPOSE(set_device_count, [](int64_t count) { visible_devices = count; });
 NPU_EXPOSE(set_started, [](bool value) { started = value; });
-NPU_EXPOSE(watch, [](int64_t signals) { watched_signals = signals, ++watch_epoch; });
+NPU_EXPOSE(watch, [](int64_t signals) {
+  watched_signals = signals;
+  ++watch_epoch;
+});
 NPU_EXPOSE(current_device, []() -> int64_t { return current.device; });
 NPU_EXPOSE(current_stream, [](int64_t device) { return current.streams[slot(device)]; });
 NPU_EXPOSE(restore_device, [](int64_t device) { Guard().uncheckedSetDevice(Device(kNpu, device)); });

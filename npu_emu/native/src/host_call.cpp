@@ -19,11 +19,18 @@ class HostCall final : public Admission {
 
   void run(Stack& results) {
     const int64_t kernel = admit_call(entry_, rule_, arguments_);
+    const bool in_python = kernel || !entry_.is_aten;
     FewValues lent = lend();
     if (!device_.is_privateuseone()) {  // the results are for another device, so the chip's numerics do not apply
       Rule plain = rule_;
       plain.flags &= ~Rule::ScanResults;
-      return compute(entry_, plain, kernel, lent, results);
+      try {
+        compute(entry_, plain, kernel, lent, results);
+      } catch (const std::exception&) {
+        loans_.settle(in_python);
+        throw;
+      }
+      return loans_.settle(in_python);
     }
 
     const Stream stream = current_stream(device_.index());
@@ -32,7 +39,10 @@ class HostCall final : public Admission {
     std::optional<order::Launch> launch;
     if (C10_UNLIKELY(order::tracking)) launch = track_arguments(stream);
     if (rule_.has(Rule::Synchronizes) && waits_for_device()) synchronize_stream(stream);
-    if (graph) capture::before(*graph, entry_, lent, loans_);
+    if (graph) {
+      freeze_host_scalars(lent);
+      capture::before(*graph, entry_, lent, loans_);
+    }
 
     {
       const auto restore = c10::make_scope_exit([outer = std::exchange(admission, this)] { admission = outer; });
@@ -43,13 +53,13 @@ class HostCall final : public Admission {
         // The chip computes nothing during capture, so it cannot object to the placeholder values that it is given.
         auto placeholders = graph ? placeholder_results(entry_, lent) : std::nullopt;
         if (!placeholders) {
-          loans_.settle(kernel);  // it may have moved a storage before it threw
+          loans_.settle(in_python);  // it may have moved a storage before it threw
           throw;
         }
         results = std::move(*placeholders);
       }
     }
-    loans_.settle(kernel);
+    loans_.settle(in_python);
     if (graph) capture::after(*graph, entry_, rule_, kernel, lent, results, random);
     lent.clear();
     for (size_t i = 0; i < results.size(); ++i) {
@@ -107,6 +117,17 @@ class HostCall final : public Admission {
     auto state = state_of(given ? slot.toGenerator() : default_generator(device_.index()));
     slot = host_generator(*state, advance);
     return state;
+  }
+
+  // A launch takes a host scalar by value, so a replay must not see its later changes. A copy takes its address.
+  void freeze_host_scalars(FewValues& lent) const {
+    for (size_t i = 0; i < arguments_.size() && entry_.non_blocking < 0; ++i) {
+      if (entry_.written[i]) continue;
+      if (!arguments_[i].isTensor() || !arguments_[i].toTensor().defined()) continue;
+      const Tensor& tensor = arguments_[i].toTensor();
+      if (tensor.is_cpu() && tensor.dim() == 0 && !tensor.unsafeGetTensorImpl()->is_wrapped_number())
+        lent[i] = tensor.clone();
+    }
   }
 
   // A copy waits only if it crosses to or from the host and was not asked to be asynchronous.

@@ -127,8 +127,6 @@ Tensor rebuild(const Tensor& like, Device device, Convert&& convert) {
 }
 
 NPU_EXPOSE(on_host, [](Tensor tensor) { return on_host(tensor); });
-NPU_EXPOSE(on_device,
-           [](Tensor tensor, int64_t device) { return Loans().take(tensor, resolve_device(Device(kNpu, device))); });
 
 }  // namespace
 
@@ -157,8 +155,9 @@ Tensor Loans::lend(const Tensor& tensor, bool written, bool look_up) {
   if (!tensor.is_privateuseone()) return tensor;
   if (look_up) {
     for (Loan& loan : all) {
-      if (loan.npu.is_same(tensor) && (loan.written || !written)) return loan.host;
-      if (loan.npu.is_same(tensor)) return loan.written = true, loan.host;
+      if (!loan.npu.is_same(tensor)) continue;
+      loan.written |= written;
+      return loan.host;
     }
   }
   const auto lend_part = [&](const Tensor& part) { return lend(part, written, false); };
@@ -178,13 +177,13 @@ Tensor Loans::lend(const Tensor& tensor, bool written, bool look_up) {
   return all.emplace_back(Loan{tensor, std::move(host), twin, written}).host;
 }
 
-Storage Loans::storage_for(const Storage& twin, DeviceIndex device, int64_t rank) {
+Storage Loans::lender_of(const Storage& twin) const {
   if (twin.use_count() > 1) {
     for (const Loan& loan : all) {
       if (loan.twin == twin.unsafeGetStorageImpl()) return loan.npu.storage();
     }
   }
-  return adopt(twin, device, rank);
+  return {};
 }
 
 Tensor Loans::take(Tensor result, DeviceIndex device) {
@@ -198,7 +197,10 @@ Tensor Loans::take(Tensor result, DeviceIndex device) {
   if (C10_UNLIKELY(made_of_parts(result))) return rebuild(result, Device(kNpu, device), take_part);
   auto* impl = result.unsafeGetTensorImpl();
   const bool only_user = result.use_count() == 1 && result.storage().use_count() == 1;
-  Storage storage = storage_for(result.storage(), device, result.dim());
+  Storage storage = lender_of(result.storage());
+  const bool is_new = !storage;
+  // Whoever else holds the result, such as a kernel that reuses a buffer, must not be able to move our bytes.
+  if (is_new) storage = adopt(only_user ? result.storage() : hold_bytes(result.storage()), device, result.dim());
   if (only_user && !impl->autograd_meta() && !result.is_quantized() && impl->allow_tensor_metadata_change()) {
     impl->set_storage_keep_dtype(std::move(storage));
     impl->_change_backend_component_keys(Device(kNpu, device));
@@ -206,7 +208,7 @@ Tensor Loans::take(Tensor result, DeviceIndex device) {
   }
   Tensor npu = alias(std::move(storage), result, take_part);
   // A later result may share this storage.
-  if (result.storage().use_count() > 2) all.push_back({npu, result, result.storage().unsafeGetStorageImpl(), false});
+  if (is_new && !only_user) all.push_back({npu, result, result.storage().unsafeGetStorageImpl(), false});
   return npu;
 }
 
@@ -226,7 +228,8 @@ void Loans::settle(bool in_python) {
     if (host.storage().unsafeGetStorageImpl() == twin) {
       follow_twin(npu.storage());
     } else {
-      impl->set_storage_keep_dtype(storage_for(host.storage(), device, host.dim()));
+      const Storage lender = lender_of(host.storage());
+      impl->set_storage_keep_dtype(lender ? lender : adopt(host.storage(), device, host.dim()));
     }
     if (Memory* memory = was_empty ? memory_of(npu) : nullptr) memory->rank = host.dim();
     copy_geometry(host, npu);

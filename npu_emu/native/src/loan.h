@@ -33,7 +33,8 @@ class Loans {
   c10::SmallVector<Loan, 6> all;
 
  private:
-  Storage storage_for(const Storage& twin, DeviceIndex device, int64_t rank);
+  // The npu storage that was lent as this twin, if any.
+  Storage lender_of(const Storage& twin) const;
 };
 
 // Raises if a CPU tensor reaches past the end of its storage, where a kernel would crash the interpreter.

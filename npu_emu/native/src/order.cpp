@@ -7,6 +7,7 @@
 #include <map>
 #include <set>
 
+#include "guard.h"
 #include "storage.h"
 
 namespace npu_emu::order {
@@ -84,6 +85,16 @@ NPU_EXPOSE(track_order, [](bool on) {
   // The waits of an untracked stretch went unseen, so everything before it counts as finished.
   for (const Clock& clock : state.clocks) join(state.host, clock);
   state.leftovers.clear();
+});
+
+// Only the stream that owns the block may take a `record_stream` back.
+NPU_EXPOSE(erase_stream, [](Tensor tensor, int64_t device, int64_t id) {
+  Memory* memory = memory_of(tensor);
+  Lock lock(state_mutex());
+  if (!memory || !memory->block || !memory->history) return;
+  if (heap::stream_of(*memory->block) != current_stream(tensor.device().index())) return;
+  std::erase_if(memory->history->recorded,
+                [&](Stream each) { return each.device_index() == device && each.id() == id; });
 });
 
 // ((allocating stream, access), ...) for uses that would outlive their memory: of live tensors, or of freed ones.

@@ -7,6 +7,16 @@
 
 #include "common.h"
 
+// From Python's stable ABI.
+extern "C" {
+#pragma GCC visibility push(default)
+int PyGILState_Ensure();
+void PyGILState_Release(int state);
+void PyErr_Fetch(PyObject** type, PyObject** value, PyObject** traceback);
+void PyErr_Restore(PyObject* type, PyObject* value, PyObject* traceback);
+#pragma GCC visibility pop
+}
+
 namespace npu_emu {
 namespace {
 
@@ -41,6 +51,19 @@ IValue call_python(const char* name, Stack arguments) {
   Stack stack{IValue(name), tuple_of(std::move(arguments))};
   callback.callBoxedForDispatchKey(DispatchKey::CPU, stack);  // past any dispatch mode of the user's
   return std::move(stack[0]);
+}
+
+void notify_python(const char* name, Stack arguments) noexcept {
+  const int gil = PyGILState_Ensure();
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  try {
+    call_python(name, std::move(arguments));
+  } catch (const std::exception& error) {
+    fprintf(stderr, "npu-emu: ignored, since this step cannot be refused: %s\n", error.what());
+  }
+  PyErr_Restore(type, value, traceback);
+  PyGILState_Release(gil);
 }
 
 Site capture_site() { return torch::CapturedTraceback::gather(/*python=*/true, /*script=*/false, /*cpp=*/false); }

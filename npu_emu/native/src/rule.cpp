@@ -151,15 +151,17 @@ Entry::Entry(const c10::OperatorHandle& handle, DispatchKey key)
       host_key(key),
       name(c10::toString(handle.operator_name())),
       arguments(handle.schema().arguments().size()),
-      results(handle.schema().returns().size()) {
+      results(handle.schema().returns().size()),
+      is_aten(name.starts_with("aten::")),
+      only_trains(name.starts_with("aten::batch_norm_gather_stats") || name == "aten::batch_norm_update_stats") {
   for (const auto& argument : handle.schema().arguments()) {
     const auto& type = argument.type();
     const auto kind = (type->kind() == c10::TypeKind::OptionalType ? type->containedType(0) : type)->kind();
     if (kind == c10::TypeKind::GeneratorType) generator = written.size();
     if (kind == c10::TypeKind::DeviceObjType) device = written.size();
-    if (argument.name() == "non_blocking") non_blocking = written.size();
-    if (argument.name() == "training" && kind == c10::TypeKind::BoolType && type->kind() == kind)
-      training = written.size();
+    const bool flag = type->kind() == c10::TypeKind::BoolType;
+    if (flag && argument.name() == "non_blocking") non_blocking = written.size();
+    if (flag && argument.name() == "training") training = written.size();
     running_statistic.push_back(argument.name().starts_with("running_"));
     const bool outputs = argument.name() == "out" && argument.kwarg_only() && *type == *c10::ListType::ofTensors();
     out_list |= outputs;

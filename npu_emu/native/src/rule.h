@@ -35,16 +35,17 @@ struct Entry {
   size_t arguments, results;
   std::vector<bool> written, running_statistic;
   int generator = -1, non_blocking = -1, device = -1, training = -1;  // positions of those arguments
-  bool out_list =
-      false;  // torch_npu passes several outputs as `Tensor[] out`, which its schemas do not mark as written
+  // torch_npu passes several outputs as `Tensor[] out`, which its schemas do not mark as written.
+  bool out_list = false;
+  bool is_aten, only_trains;
   std::atomic<bool> deleted{false};  // its library is gone, and `op` with it
   std::atomic<const Rule*> cached{nullptr};
 
   Entry(const c10::OperatorHandle& handle, DispatchKey key);
   const Rule& rule();
-  // Batch norm updates its running statistics while training, though its schema does not say so.
+  // Batch norm updates its running statistics while training, though its schemas do not say so.
   bool writes(size_t i, c10::ArrayRef<IValue> values) const {
-    return written[i] || (training >= 0 && running_statistic[i] && values[training].toBool());
+    return written[i] || (running_statistic[i] && (training < 0 ? only_trains : values[training].toBool()));
   }
   void call_host(Stack& stack) const { op.redispatchBoxed(c10::DispatchKeySet(host_key), &stack); }
   IValue id() const { return tuple(name, c10::toString(host_key)); }

@@ -3,10 +3,12 @@
 
 #include <ATen/EmptyTensor.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/RefcountedDeleter.h>
 #include <sys/mman.h>
 
 #include <cstring>
 
+#include "capture.h"
 #include "guard.h"
 
 namespace npu_emu {
@@ -58,13 +60,22 @@ struct WatchedCpuAllocator final : c10::Allocator {
 };
 WatchedCpuAllocator* cpu_allocator = nullptr;
 
+struct Mapping {
+  void* start;
+  size_t bytes;
+};
+
+void unmap(void* context) {
+  const std::unique_ptr<Mapping> mapping(static_cast<Mapping*>(context));
+  munmap(mapping->start, mapping->bytes);
+}
+
 // Huge blocks are address space only until they are written, so a chip larger than the host can be filled.
 c10::DataPtr host_bytes(size_t bytes) {
   if (bytes < kHugeBytes) return cpu_allocator->allocate_for_device(bytes);
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (data == MAP_FAILED) ask("host_exhausted", int64_t(bytes));
-  return c10::InefficientStdFunctionContext::makeDataPtr(
-      data, [bytes](void* start) { munmap(start, bytes); }, c10::kCPU);
+  return {data, new Mapping{data, bytes}, unmap, c10::kCPU};
 }
 
 std::unique_ptr<Memory> charge(DeviceIndex device, size_t bytes) {
@@ -133,6 +144,9 @@ NPU_EXPOSE(set_storage_layout, [](Tensor tensor, int64_t format, int64_t rank, b
     std::tie(memory->format, memory->rank, memory->internal_format) = std::tie(format, rank, internal);
 });
 NPU_EXPOSE(has_internal_format, [](Tensor tensor) { return memory_of(tensor) && memory_of(tensor)->internal_format; });
+NPU_EXPOSE(hold_bytes, [](Tensor host) -> Tensor {
+  return at::detail::make_tensor<c10::TensorImpl>(hold_bytes(host.storage()), host.key_set(), host.dtype());
+});
 NPU_EXPOSE(follow_twin, [](Tensor tensor) { follow_twin(tensor.storage()); });
 
 }  // namespace
@@ -157,6 +171,13 @@ Storage twin_of(const Storage& storage) {
   return Storage(Storage::use_byte_size_t(), storage.nbytes(), std::move(borrowed));
 }
 
+Storage hold_bytes(const Storage& host) {
+  // Counting references replaces the deleter, by which shared and pinned memory are known.
+  const auto deleter = host.data_ptr().get_deleter();
+  const bool plain = deleter == cpu_allocator->host_deleter || deleter == unmap || deleter == c10::refcounted_deleter;
+  return plain && host.resizable() ? c10::newStorageImplFromRefcountedDataPtr(host) : host;
+}
+
 Storage adopt(Storage twin, DeviceIndex device, int64_t rank) {
   const size_t bytes = twin.nbytes();
   auto memory = charge(device, bytes);
@@ -170,6 +191,7 @@ void follow_twin(const Storage& storage) {
   if (!memory) return;
   const Storage& twin = memory->twin;
   if (storage.nbytes() == twin.nbytes() && (storage.data() == twin.data() || !twin.nbytes())) return;
+  if (!twin.allocator()) twin.unsafeGetStorageImpl()->set_allocator(cpu_allocator);  // sharing leaves it with none
   const bool resized = storage.nbytes() != twin.nbytes();
   const Device device = storage.device();
   // The pointer goes first: the old bytes are gone even if the charge for the new ones is refused.
@@ -185,9 +207,11 @@ void follow_twin(const Storage& storage) {
 void resize_storage(const Storage& storage, size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   const ScopedDevice scope(storage.device().index());
-  auto data = device_allocator()->allocate(bytes);
   const Storage old = twin_of(storage);
-  if (const size_t kept = old.data() ? std::min(bytes, old.nbytes()) : 0) std::memcpy(data.get(), old.data(), kept);
+  const size_t kept = old.data() ? std::min(bytes, old.nbytes()) : 0;
+  if (kept) capture::check_move(current.device);
+  auto data = device_allocator()->allocate(bytes);
+  if (kept) std::memcpy(data.get(), old.data(), kept);
   storage.set_data_ptr_noswap(std::move(data));
   storage.set_nbytes(bytes);
 }

@@ -31,6 +31,9 @@ inline Memory* memory_of(const Tensor& tensor) {
 
 Storage twin_of(const Storage& storage);
 
+// Another CPU storage over the same bytes, which it keeps even if the first one is resized or moved.
+Storage hold_bytes(const Storage& host);
+
 // Makes a CPU storage the twin of a new npu storage, and charges it.
 Storage adopt(Storage twin, DeviceIndex device, int64_t rank);
 

@@ -73,9 +73,14 @@ def rebuild_old_tensor(
 
 def _from_dlpack(original: Callable[..., Tensor], ext_tensor: Any, **keywords: Any) -> Tensor:
     """torch first asks for the DLPack device, which an npu tensor cannot name. Its capsule is enough."""
-    if isinstance(ext_tensor, Tensor) and ext_tensor.device.type == "npu":
-        ext_tensor = ext_tensor.__dlpack__()
-    return original(ext_tensor, **keywords)
+    if not (isinstance(ext_tensor, Tensor) and ext_tensor.device.type == "npu"):
+        return original(ext_tensor, **keywords)
+    device, copy = keywords.pop("device", None), keywords.pop("copy", None)
+    view = original(ext_tensor.__dlpack__(), **keywords)
+    result = view.to(view.device if device is None else device, copy=bool(copy))
+    if copy is False and result is not view:
+        raise ValueError(f"cannot move DLPack tensor from device {view.device} to {device} without copying.")
+    return result
 
 
 def _start_workers(original: Callable[..., None], self: Any, *arguments: Any, **keywords: Any) -> None:

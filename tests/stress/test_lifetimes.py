@@ -1,0 +1,124 @@
+"""Bytes that move or go while something else still points at them, and calls at awkward moments."""
+
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+import torch
+import torch_npu
+
+import npu_emu
+from npu_emu.api import hookimpl
+from support import run_python
+
+LARGE = 1 << 23  # the host unmaps such a block when it is freed, so a stale pointer faults
+
+
+def ones(count=LARGE):
+    return torch.ones(count, device="npu")
+
+
+def grow(tensor):
+    torch.ones(2 * LARGE, out=tensor.resize_(0))
+
+
+@pytest.fixture
+def cpu_operator():
+    library = torch.library.Library("lifetimes", "DEF")
+
+    def define(signature, kernel):
+        library.impl(library.define("op" + signature), kernel, "CPU")
+        return torch.ops.lifetimes.op
+
+    yield define
+    library._destroy()
+
+
+@pytest.mark.parametrize("move", [grow, ForkingPickler.dumps])
+def test_a_weak_tensor_outlives_a_move(move):
+    x = ones()
+    weak = torch_npu._C._weak_ref_tensor(x)
+    move(x)
+    assert weak.sum() == LARGE
+
+
+def test_a_dlpack_view_outlives_sharing():
+    x = ones()
+    view = torch.from_dlpack(x)
+    ForkingPickler.dumps(x)
+    assert view.sum() == LARGE
+
+
+def test_a_shared_tensor_can_grow():
+    x = ones(4)
+    ForkingPickler.dumps(x)
+    grow(x)
+    assert x.sum() == 2 * LARGE
+
+
+def test_a_kernel_may_reuse_its_buffer(cpu_operator):
+    buffer = torch.empty(0)
+    op = cpu_operator("(Tensor x) -> Tensor", lambda x: torch.add(x, 1, out=buffer.resize_(0))[:])
+    first = op(ones())
+    op(ones(2 * LARGE))
+    assert torch.from_dlpack(first).sum() == 2 * LARGE
+
+
+def test_a_kernel_may_return_one_tensor_twice(cpu_operator):
+    first, second = cpu_operator("(Tensor x) -> (Tensor, Tensor)", lambda x: (x + 1,) * 2)(ones(4))
+    assert first.untyped_storage() is second.untyped_storage()
+
+
+def test_a_kernel_for_another_device_may_resize_its_output(cpu_operator):
+    def kernel(out, device):
+        out.resize_(2 * LARGE).fill_(2)
+
+    cpu_operator("(Tensor(a!) out, Device device) -> ()", kernel)(out := ones(), "cpu")
+    assert out.sum() == 4 * LARGE
+
+
+def test_a_kernel_may_take_unusual_arguments(cpu_operator):
+    signature = "(Tensor x, Tensor y, ScalarType[] dtypes, bool? non_blocking=None) -> Tensor"
+    op = cpu_operator(signature, lambda x, y, dtypes, non_blocking=None: x + len(dtypes))
+    assert op(ones(1), torch.ones(2), [torch.float32]).item() == 2
+
+
+def test_a_generator_state_whose_storage_is_freed():
+    generator = torch.Generator("npu")
+    state = generator.get_state()
+    state.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="freed"):
+        generator.set_state(state)
+
+
+def test_an_observed_event_may_be_freed_while_an_exception_is_raised():
+    kinds = []
+
+    class Observer:
+        @hookimpl
+        def npu_observe(self, event):
+            kinds.append(event.kind)
+
+    with npu_emu.use("ascend910b", plugins=[Observer()]), pytest.raises(KeyError):
+        torch.npu.current_stream().record_event().elapsed_time({}["end"])
+    assert "destroy_event" in kinds
+
+
+def test_plugins_may_compute_in_the_first_start_without_a_stderr():
+    code = """
+        import os, torch, npu_emu
+        from npu_emu.api import hookimpl
+
+        class Eager:
+            @hookimpl
+            def npu_register_ops(self):
+                torch.empty(4, device="npu")
+
+            @hookimpl
+            def npu_configure(self):
+                torch.ones(2, device="npu", requires_grad=True).sin().sum().backward()
+
+        os.close(2)
+        with npu_emu.use("ascend910b", plugins=[Eager()]):
+            print(torch.ones(3, device="npu").sum().item())
+    """
+    assert run_python(code).stdout == "3.0\n"
