@@ -6,7 +6,7 @@ import pkgutil
 from functools import cache, partial
 from importlib import import_module
 
-from npu_emu.api import Call, Check, Operator, Profile, Rule, Settings, hookimpl
+from npu_emu.api import Call, Check, Operator, Profile, Rule, hookimpl
 
 from . import _facts
 from ._contract import CONSTRAINTS, Constraints, Contract
@@ -19,8 +19,8 @@ def _constraints() -> dict[str, Constraints]:
     return CONSTRAINTS
 
 
-def _judge(constraints: Constraints, profile: Profile, settings: Settings, call: Call) -> None:
-    contract = Contract(call, profile, settings, constraints.kernel)
+def _judge(constraints: Constraints, profile: Profile, call: Call) -> None:
+    contract = Contract(call, profile, constraints.kernel)
     contract.tensors_given(constraints.optional)
     try:
         constraints.judge(contract)
@@ -57,11 +57,11 @@ def _availability(op: Operator, profile: Profile, constraints: Constraints) -> C
 
 
 @hookimpl
-def npu_op_constraints(op: Operator, profile: Profile, settings: Settings) -> Rule | None:
+def npu_op_constraints(op: Operator, profile: Profile) -> Rule | None:
     if not op.name.startswith("npu::") or (constraints := _constraints().get(op.name)) is None:
         return None
     contract = Check(
-        partial(_judge, constraints, profile, settings),
+        partial(_judge, constraints, profile),
         (constraints.judge.__doc__ or "its documented contract").strip().splitlines()[0],
         source=constraints.source,
         confidence="source",

@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
+from enum import IntEnum
 from typing import NamedTuple
 
 import torch
 
-from ._contract import Contract
-
 COMPRESSED = 2048, 2048
+"""The shape of the fixed triangle that most sparse modes take as their mask."""
+
+
+class Sparse(IntEnum):
+    """The values of `sparse_mode`."""
+
+    DEFAULT = 0
+    ALL = 1
+    TOP_LEFT = 2
+    BOTTOM_RIGHT = 3
+    BAND = 4
+    PREFIX = 5
+    COMPRESSED_PREFIX = 6
+    BOTTOM_RIGHT_THEN_BAND = 7
+    BAND_THEN_TOP_LEFT = 8
+    TREE = 9
 
 
 class Sizes(NamedTuple):
@@ -16,6 +31,11 @@ class Sizes(NamedTuple):
     heads: int
     tokens: int
     size: int
+
+    @property
+    def leading(self) -> tuple[int, int, int]:
+        """All but the head size."""
+        return self.batches, self.heads, self.tokens
 
 
 def sizes(tensor: torch.Tensor, layout: str, heads: int) -> Sizes:
@@ -26,11 +46,6 @@ def sizes(tensor: torch.Tensor, layout: str, heads: int) -> Sizes:
     return Sizes(axes.get("B", 1), axes["N"], axes["S"], axes["D"])
 
 
-def planned(c: Contract, holds: object, detail: str) -> bool:
-    """A condition of CANN's tiling. Returns whether it holds, since on an undocumented chip the checks go on."""
-    c.require(holds, detail, tiling=True)
-    return bool(holds)
-
-
 def differences(ends: list[int]) -> list[int]:
+    """Lengths, from their running totals."""
     return [end - start for start, end in zip([0, *ends], ends, strict=False)]

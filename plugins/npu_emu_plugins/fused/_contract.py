@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from npu_emu.api import Call, ErrorCode, NotEmulatedError, Profile, Settings, acl_error, error_suffix
+from npu_emu.api import Call, ErrorCode, NotEmulatedError, Profile, ProfileError, acl_error, error_suffix
 from npu_emu_plugins._dtypes import cann_name
 
 from . import _facts
@@ -23,7 +23,6 @@ class Contract:
 
     call: Call
     profile: Profile
-    settings: Settings
     kernel: str
     """The aclnn kernel that errors name. Constraints may change it."""
     breach: Exception | None = None
@@ -41,19 +40,59 @@ class Contract:
         found = self.profile.fused_fact(self.call.op.name, name)
         return found.value if found else default
 
+    def has(self, fact: str) -> bool:
+        """A fact of `yes` or `no`. Without a row it is `no`."""
+        if (value := self.fact(fact, "no")) not in ("yes", "no"):
+            raise self._malformed(fact, "yes or no")
+        return value == "yes"
+
+    def number(self, fact: str) -> int | None:
+        """A fact such as a limit, if the chip has it."""
+        if not (value := self.fact(fact)):
+            return None
+        if not value.isdecimal():
+            raise self._malformed(fact, "a whole number")
+        return int(value)
+
+    def choices(self, fact: str, default: str = "") -> list[str]:
+        """A fact that lists values between commas."""
+        return self.fact(fact, default).replace(",", " ").split()
+
+    def within(self, fact: str, *sizes: int) -> bool:
+        """Whether no size exceeds a limit. A chip without the fact has no limit."""
+        limit = self.number(fact)
+        return limit is None or max(sizes) <= limit
+
+    def among(self, fact: str, value: object) -> bool:
+        """Whether a fact lists the value. A chip without the fact takes any."""
+        listed = self.choices(fact)
+        return not listed or str(value) in listed
+
+    def _malformed(self, fact: str, wanted: str) -> ProfileError:
+        found = f"the fact {fact!r} of {self.call.op.name} must be {wanted}, but is {self.fact(fact)!r}"
+        return ProfileError(f"{self.profile.file}: key 'fused_tables': {found}.")
+
     def check(self, holds: object, message: str, code: ErrorCode | None = ErrorCode.PARAM) -> None:
         """One of op-plugin's own checks, with its text."""
         if not holds:
             self.call.refuse(RuntimeError(message + (error_suffix("OPS", code) if code else "")))
 
-    def require(self, holds: object, detail: str, *, tiling: bool = False) -> None:
-        """A documented condition that CANN tests: among its argument checks, or with `tiling` when it plans the work.
+    def require(self, holds: object, detail: str) -> bool:
+        """A documented condition that CANN tests among its argument checks.
 
-        Where the operator is not documented for the chip, a breach is only noted.
+        Where the operator is not documented for the chip, a breach is only noted, and the result is False.
         """
-        if holds:
-            return
-        status, prefix = (_TILING_FAILED, "EZ9999") if tiling else (_PARAMETER_INVALID, _EZ1001)
+        if not holds:
+            self._breached(_PARAMETER_INVALID, _EZ1001, detail)
+        return bool(holds)
+
+    def tiling(self, holds: object, detail: str) -> bool:
+        """As `require`, for a condition that CANN tests later, when it plans the work. The error has another code."""
+        if not holds:
+            self._breached(_TILING_FAILED, "EZ9999", detail)
+        return bool(holds)
+
+    def _breached(self, status: int, prefix: str, detail: str) -> None:
         error = acl_error(f"call {self.kernel} failed", status, f"{prefix}: {detail}")
         if _facts.is_documented(self.profile, self.call.op):
             self.call.refuse(error)
@@ -71,6 +110,11 @@ class Contract:
             message = f"{what} of torch_npu.{self.call.op.schema.name.removeprefix('npu::')} is not emulated."
             self.call.note("gap", message)
             raise NotEmulatedError(message)
+
+    def unsupported(self, unused: object, detail: str, what: str) -> None:
+        """For an argument that neither the documented chips nor the emulator can honour."""
+        self.require(unused, detail)
+        self.emulated(unused, what)
 
     def dtype(self, tensor: torch.Tensor | None, parameter: str, allowed: Collection[torch.dtype]) -> None:
         """CANN's dtype check of a tensor that it calls `parameter`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import ceil
 
 import torch
 from torch import Tensor
@@ -11,8 +12,9 @@ from npu_emu_plugins._dtypes import cann_name
 
 from ._contract import Contract, unlisted_dtype
 
-MAX_INNER = 65535
-NPU_INT4 = 285
+NPU_INT4 = 285  # `torch_npu.int4`
+E8M0 = "FLOAT8_E8M0"
+MX_BLOCK = 32  # values that share one FLOAT8_E8M0 scale
 HALVES = ("FLOAT16", "BFLOAT16")
 PACKED_SCALES = ("UINT64", "INT64")
 FOUR_BITS = ("INT4", "FLOAT4_E2M1", "FLOAT4_E1M2")
@@ -36,18 +38,21 @@ def kind(dtype: int | torch.dtype) -> str:
 
 
 def kind_of(tensor: Tensor | None, code: int | None = None) -> str | None:
+    """Of an optional tensor, unless an argument such as `x_dtype` states another."""
     return None if tensor is None else kind(tensor.dtype if code is None else code)
 
 
 def factor_kind(matrix: Tensor, code: int | None, *, quantised: bool = True) -> str:
     """An int32 factor holds int4, and a quantised one of float32 holds float4."""
     name = kind(matrix.dtype if code is None else code)
-    return "INT4" if name == "INT32" else "FLOAT4_E2M1" if name == "FLOAT" and quantised else name
+    if name == "INT32":
+        return "INT4"
+    return "FLOAT4_E2M1" if name == "FLOAT" and quantised else name
 
 
 def require_kind(c: Contract, name: str | None, parameter: str, allowed: Sequence[str] | str) -> None:
     """CANN's dtype check. `allowed` may be the name of a fact that lists them; without that fact, anything goes."""
-    listed = c.fact(allowed).split() if isinstance(allowed, str) else allowed
+    listed = c.choices(allowed) if isinstance(allowed, str) else allowed
     if name is not None and listed and name not in listed:
         c.require(False, unlisted_dtype(parameter, f"DT_{name}", (f"DT_{each}" for each in listed)))
 
@@ -71,7 +76,9 @@ def extents(matrix: Tensor, name: str) -> tuple[int, int]:
 
 def covers(count: int, size: int, block: int) -> bool:
     """Whether `count` scales serve `size` values. A block size of 0 is worked out, if it comes out whole."""
-    return count in (1, size) or (count == -(-size // block) if block else count > 0 and size % count == 0)
+    if count in (1, size):
+        return True
+    return count == ceil(size / block) if block else count > 0 and size % count == 0
 
 
 def mx_covers(scale: Tensor, depth: int, width: int, *, left: bool) -> bool:
@@ -81,4 +88,5 @@ def mx_covers(scale: Tensor, depth: int, width: int, *, left: bool) -> bool:
         return False
     first, second = scale.shape[-3:-1] if paired else scale.shape
     across, along = (first, second) if left else (second, first)
-    return across == width and along * (2 if paired else 1) in (-(-depth // 32), -(-depth // 64) * 2)
+    blocks = ceil(depth / MX_BLOCK)
+    return across == width and along * (2 if paired else 1) in (blocks, blocks + blocks % 2)

@@ -16,7 +16,8 @@ def _splits_in_two(c: Contract, name: str, dim: int, *, tiling: bool = True) -> 
     rank(c, name, 1, 8)
     c.require(-x.dim() <= dim < x.dim(), f"dim must be in [{-x.dim()}, {x.dim() - 1}], but is {dim}.")
     size = x.shape[dim]
-    c.require(size % 2 == 0, f"Axis {dim} of {name} must have an even length, but has {size}.", tiling=tiling)
+    require = c.tiling if tiling else c.require
+    require(size % 2 == 0, f"Axis {dim} of {name} must have an even length, but has {size}.")
 
 
 def _half_sized(c: Contract, *names: str) -> None:
@@ -32,7 +33,7 @@ def _named_approximation(c: Contract) -> None:
 
 
 def _numbered_approximation(c: Contract) -> None:
-    c.require(c["approximate"] in (0, 1), f"approximate must be 0 or 1, but is {c['approximate']}.", tiling=True)
+    c.tiling(c["approximate"] in (0, 1), f"approximate must be 0 or 1, but is {c['approximate']}.")
 
 
 @constraints("npu_fast_gelu", "fast_gelu", kernel="aclnnFastGelu", source=f"{_NN}/fast_gelu")
@@ -61,7 +62,7 @@ def gelu(c: Contract) -> None:
 @constraints("npu_swiglu", kernel="aclnnSwiGlu", source=f"{_NN}/swi_glu")
 def swiglu(c: Contract) -> None:
     """the axis to split has an even length"""
-    dim = c["dim"] + c["input"].dim() * (c["dim"] < 0)
+    dim = c["dim"] + c["input"].dim() if c["dim"] < 0 else c["dim"]
     c.check(0 <= dim < c["input"].dim(), f"dim out of range{dim}")
     _splits_in_two(c, "input", dim)
 
@@ -105,5 +106,6 @@ def gelu_mul(c: Contract) -> None:
     _named_approximation(c)
     _splits_in_two(c, "input", -1)
     rank(c, "input", 2, 8, tiling=True)
-    size, limit = c["input"].shape[-1], c.fact("max_width")
-    c.require(not limit or size <= int(limit), f"Last dim size should be no more than {limit}.", tiling=True)
+    c.tiling(
+        c.within("max_width", c["input"].shape[-1]), f"Last dim size should be no more than {c.fact('max_width')}."
+    )

@@ -24,7 +24,7 @@ def _holds_tokens(c: Contract, cache: str, tokens: str, *, nz: bool) -> None:
         fits, wanted = math.prod(found[1:-2]) * found[-1] == width, f"PA_NZ, [blocks, {width} / n, size, n]"
     else:
         fits, wanted = found[2:] == token, f"Norm, [blocks, size, {', '.join(map(str, token))}]"
-    c.require(fits, f"The shape of {cache} must be, in the cache mode {wanted}, but is {found}.", tiling=True)
+    c.tiling(fits, f"The shape of {cache} must be, in the cache mode {wanted}, but is {found}.")
     strips = not nz or found[-1] * c[cache].itemsize == _NZ_BYTES
     c.doubt(strips, f"in the cache mode PA_NZ the last axis of {cache} holds {_NZ_BYTES} bytes.")
 
@@ -80,10 +80,10 @@ def gather_pa_kv_cache(c: Contract) -> None:
     rank(c, "block_tables", 2, 2)
     rank(c, "seq_lens", 1, 1)
     sequences, rows = c["seq_lens"].numel() - c["is_seq_lens_cumsum"], len(c["block_tables"])
-    c.require(sequences <= rows, f"seqLens has {sequences} sequences, but blockTables {rows} rows.", tiling=True)
+    c.tiling(sequences <= rows, f"seqLens has {sequences} sequences, but blockTables {rows} rows.")
     if (offsets := c["seq_offset"]) is not None:
         rank(c, "seq_offset", 1, 1)
-        c.require(len(offsets) >= sequences, f"seqOffset must have {sequences} elements.", tiling=True)
+        c.tiling(len(offsets) >= sequences, f"seqOffset must have {sequences} elements.")
 
 
 @constraints(
@@ -115,7 +115,7 @@ def scatter_update(c: Contract) -> None:
     rank(c, "updates", x.dim(), x.dim())
     rank(c, "indices", 0, 2)
     detail = f"axis must be in ({-x.dim()}, {x.dim()}) and not 0, but is {axis}."
-    c.require(0 < abs(axis) < x.dim(), detail, tiling=True)
+    c.tiling(0 < abs(axis) < x.dim(), detail)
     c.require(indices.dim() or len(updates) == 1, "With a scalar index, updates must have a batch of 1.")
     shape(c, "indices", [len(updates), 2][: indices.dim()], tiling=True)
     sizes = enumerate(zip(x.shape, updates.shape, strict=False))
@@ -131,7 +131,7 @@ def _latent_cache(c: Contract, cache: str, scale: str, width: int) -> None:
     else:
         shape(c, cache, [*c["k_cache"].shape[:2], 1, width], tiling=True)
     if c[scale] is not None:
-        c.require(c[scale].numel() in (1, width), f"{scale} must have {width} elements.", tiling=True)
+        c.tiling(c[scale].numel() in (1, width), f"{scale} must have {width} elements.")
 
 
 @constraints(
@@ -145,13 +145,15 @@ def kv_rmsnorm_rope_cache(c: Contract) -> None:
     for name, axes in (("kv", 4), ("gamma", 1), ("cos", 4)):
         c.check(c[name].dim() == axes, f"{axes}D tensor expected for input {name}")
     c.emulated(c["k_rope_offset"] is None and c["c_kv_offset"] is None, "A quantisation offset")
-    c.require(mode in _LATENT_MODES, f"cacheMode must be one of {', '.join(_LATENT_MODES)}, not {mode}.", tiling=True)
+    c.tiling(mode in _LATENT_MODES, f"cacheMode must be one of {', '.join(_LATENT_MODES)}, not {mode}.")
     same_dtype(c, "kv", "gamma", "cos", "sin", "v")
-    batch, length, normed, rope = len(kv), kv.shape[2], len(c["gamma"]), c["cos"].shape[-1]
-    shape(c, "kv", [batch, 1, length, normed + rope * (v is None)], tiling=True)
-    if sizes := c.fact("sizes" if v is None else "sizes_with_v"):
-        found = ",".join(map(str, [normed, rope, *(() if v is None else v.shape[-1:])]))
-        c.require(found == sizes, f"The last axes of gamma, cos (and v) must be {sizes}, not {found}.", tiling=True)
+    if v is not None:
+        rank(c, "v", 4, 4, tiling=True)
+    batch, length = len(kv), kv.shape[2]
+    normed, rope = len(c["gamma"]), c["cos"].shape[-1]
+    shape(c, "kv", [batch, 1, length, normed + rope if v is None else normed], tiling=True)
+    fact, found = ("sizes", f"{normed}+{rope}") if v is None else ("sizes_with_v", f"{normed}+{rope}+{v.shape[-1]}")
+    c.tiling(c.among(fact, found), f"The last axes of gamma, cos (and v) must be {c.fact(fact)}, not {found}.")
     shape(c, "cos", [batch, 1, 1 if c["cos"].shape[2] == 1 else length, rope], tiling=True)
     shape(c, "sin", c["cos"].shape, tiling=True)
     _latent_cache(c, "k_cache", "k_rope_scale", rope if v is None else normed)

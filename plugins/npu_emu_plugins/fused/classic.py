@@ -7,10 +7,11 @@ import torch
 from npu_emu.api import ErrorCode
 from npu_emu_plugins._dtypes import number_type
 
-from ._agreement import same_dtype, shape
+from ._agreement import probability, rank, same_dtype, shape
 from ._contract import Contract, constraints
 
 _LEGACY = "Ascend/op-plugin: op_plugin/ops/aclops"
+_PAGE = "Ascend/op-plugin: torch_npu-"
 _FLOATS = torch.float16, torch.float32
 
 
@@ -40,7 +41,7 @@ def confusion_transpose(c: Contract) -> None:
 def one_hot(c: Contract) -> None:
     """where the values decide the dtype, both are of one kind, and num_classes is an axis of the result"""
     c.emulated(c["depth"] >= 0, "A negative depth")
-    if c.fact("typed_by_values") == "yes":
+    if c.has("typed_by_values"):
         on, off = (number_type(c[name]) for name in ("on_value", "off_value"))
         c.check(on == off, f"on_value and off_value must have the same dtype, but got {on} and {off}", ErrorCode.TYPE)
         c.check(c["num_classes"] >= -1, "NPU error: num_classes cannot be less than -1")
@@ -139,10 +140,34 @@ def deep_norm(c: Contract) -> None:
         shape(c, name, c["x"].shape[-c["gamma"].dim() :])
 
 
+def _groups_of_channels(c: Contract, groups: int) -> None:
+    c.listed_dtypes()
+    rank(c, "input", 2, 8)
+    channels = c["input"].shape[1]
+    c.require(groups > 0 and channels % groups == 0, f"{channels} channels cannot form {groups} equal groups.")
+    for name in "weight", "bias":
+        shape(c, name, [channels])
+
+
+@constraints("npu_group_norm_silu", kernel="aclnnGroupNormSilu", source=f"{_PAGE}npu_group_norm_silu.md")
+def group_norm_silu(c: Contract) -> None:
+    """the channels form equal groups, and weight and bias have one dtype and a value for each channel"""
+    _groups_of_channels(c, c["group"])
+    if c["weight"] is not None:
+        same_dtype(c, "weight", "bias")
+
+
+@constraints("npu_group_norm_swish", kernel="aclnnGroupNormSwish", source=f"{_PAGE}npu_group_norm_swish.md")
+def group_norm_swish(c: Contract) -> None:
+    """the channels form equal groups, and weight and bias have the input's dtype and a value for each channel"""
+    _groups_of_channels(c, c["num_groups"])
+    same_dtype(c, "input", "weight", "bias")
+
+
 @constraints("_dropout_with_byte_mask", kernel="DropOutDoMaskV3", source=_LEGACY)
 def dropout(c: Contract) -> None:
     """p is a probability, and the input is floating-point"""
-    c.check(0 <= c["p"] <= 1, f"dropout probability has to be between 0 and 1, but got {c['p']:g}", ErrorCode.VALUE)
+    probability(c)
     c.check(c["input"].is_floating_point(), "dropout only supports floating-point dtypes", ErrorCode.TYPE)
 
 

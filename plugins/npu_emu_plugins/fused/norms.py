@@ -19,7 +19,7 @@ def _gamma_covers_last_axes(c: Contract, name: str) -> None:
 
 def _root_mean_square(c: Contract, name: str) -> None:
     _gamma_covers_last_axes(c, name)
-    c.require(c["epsilon"] >= 0, "Epsilon less than zero, please check.", tiling=True)
+    c.tiling(c["epsilon"] >= 0, "Epsilon less than zero, please check.")
 
 
 @constraints(
@@ -42,7 +42,7 @@ def rms_norm_backward(c: Contract) -> None:
     same_dtype(c, "input", "dy")
     shape(c, "dy", c["input"].shape, tiling=True)
     rows = c["input"].shape[: -c["gamma"].dim()].numel()
-    c.require(c["rstd"].numel() == rows, f"rstd must have {rows} elements, one for each row.", tiling=True)
+    c.tiling(c["rstd"].numel() == rows, f"rstd must have {rows} elements, one for each row.")
 
 
 @constraints(

@@ -12,22 +12,20 @@ _MODES = ("half", "interleave", "quarter", "interleave-half")
 
 
 def _among(c: Contract, fact: str, value: object, what: str) -> None:
-    allowed = c.fact(fact)
-    c.require(not allowed or str(value) in allowed.split(","), f"{what} must be {allowed}, not {value}.", tiling=True)
+    c.tiling(c.among(fact, value), f"{what} must be {c.fact(fact)}, not {value}.")
 
 
 def _head_size(c: Contract, size: int, mode: str) -> None:
     parts = 4 if mode == "quarter" else 2
     detail = f"input last dim (head_dim) must be {'a multiple of 4' if parts == 4 else 'an even number'}."
-    c.require(size % parts == 0, detail, tiling=True)
-    if limit := c.fact("max_head_size"):
-        c.require(size <= int(limit), f"input last dim (head_dim) should be less than {limit}.", tiling=True)
+    c.tiling(size % parts == 0, detail)
+    if limit := c.number("max_head_size"):
+        c.tiling(size <= limit, f"input last dim (head_dim) should be less than {limit}.")
 
 
 def _rotary_mode(c: Contract) -> None:
     mode, name = c["rotary_mode"], c.call.op.schema.name.removeprefix("npu::")
-    modes = c.fact("modes", ",".join(_MODES)).split(",")
-    if len(modes) < len(_MODES):
+    if not all(c.among("modes", each) for each in _MODES):
         c.check(mode in _MODES[:2], f"The rotary_mode of {name} should be half or interleave, but got {mode}")
     _among(c, "modes", mode, "rotary_mode")
 
@@ -37,9 +35,9 @@ def _table_layout(c: Contract) -> None:
     x, cos = c["input"].shape, c["r1"].shape
     if c["rotary_mode"] == "interleave":
         detail = "The shape of the input x, cos and sin is not supported."
-        c.require(sum(size > 1 for size in cos[:-1]) <= 1, detail, tiling=True)
+        c.tiling(sum(size > 1 for size in cos[:-1]) <= 1, detail)
         return
-    c.require(cos[0] == x[0] or 1 in cos[1:3], "unknow input layout, unable to calculate.", tiling=True)
+    c.tiling(cos[0] == x[0] or 1 in cos[1:3], "unknow input layout, unable to calculate.")
     shared = cos[0] != x[0] and cos[1] != x[1] and cos[2] > 1
     c.doubt(not shared or x[0] * x[1] <= 8 * x[2], "CANN may decline the BNSD layout when B * N exceeds 8 * S.")
 
@@ -52,12 +50,12 @@ def _rotation(c: Contract) -> None:
         return
     rank(c, "input", 3, 4, tiling=True)
     rank(c, "r1", x.dim(), x.dim(), tiling=True)
-    c.require(cos.shape == sin.shape, "cos shape and sin shape should be equal.", tiling=True)
+    c.tiling(cos.shape == sin.shape, "cos shape and sin shape should be equal.")
     detail = f"input last dim (head_dim) should be equal, but get x [{x.shape[-1]}] and cos [{cos.shape[-1]}]."
-    c.require(cos.shape[-1] == x.shape[-1], detail, tiling=True)
+    c.tiling(cos.shape[-1] == x.shape[-1], detail)
     _head_size(c, x.shape[-1], c["rotary_mode"])
-    c.require(broadcasts(cos.shape, x.shape), "The shape of the input x, cos and sin is not supported.", tiling=True)
-    if c.fact("few_layouts") and x.dim() == cos.dim() == 4 and c.first("rotate") is None:
+    c.tiling(broadcasts(cos.shape, x.shape), "The shape of the input x, cos and sin is not supported.")
+    if c.has("few_layouts") and x.dim() == cos.dim() == 4 and c.first("rotate") is None:
         _table_layout(c)
 
 
@@ -86,13 +84,13 @@ def interleave_rope(c: Contract) -> None:
     """x is [B, N, S, 64], and the tables are [B, 1, S, 64] or [B, 1, 1, 64]"""
     x, cos = c["x"].shape, c["cos"].shape
     same_dtype(c, "x", "cos", "sin")
-    c.require(len(x) == len(cos) == 4, "Shape must be (B,N,S,D).", tiling=True)
+    c.tiling(len(x) == len(cos) == 4, "Shape must be (B,N,S,D).")
     _among(c, "head_sizes", x[-1], "hiddenDim")
-    c.require(cos == c["sin"].shape, "cos and sin shape must be the same.", tiling=True)
-    c.require(cos[:1] == x[:1], "cos or sin batchSize must same as x batchSize.", tiling=True)
-    c.require(cos[1:2] == (1,), "cos or sin numHead must be 1.", tiling=True)
-    c.require(cos[2:3] in ((1,), x[2:3]), "cos or sin seqLength must be 1 or the same as x seqLength.", tiling=True)
-    c.require(cos[3:] == x[3:], "cos or sin hiddenDim must same as x hiddenDim.", tiling=True)
+    c.tiling(cos == c["sin"].shape, "cos and sin shape must be the same.")
+    c.tiling(cos[:1] == x[:1], "cos or sin batchSize must same as x batchSize.")
+    c.tiling(cos[1:2] == (1,), "cos or sin numHead must be 1.")
+    c.tiling(cos[2:3] in ((1,), x[2:3]), "cos or sin seqLength must be 1 or the same as x seqLength.")
+    c.tiling(cos[3:] == x[3:], "cos or sin hiddenDim must same as x hiddenDim.")
 
 
 @constraints("npu_apply_rotary_pos_emb", kernel="aclnnApplyRotaryPosEmbV2", source=f"{_CANN}/apply_rotary_pos_emb")
@@ -107,7 +105,7 @@ def apply_rotary_pos_emb(c: Contract) -> None:
     for name in ("query", "key", "cos"):
         rank(c, name, len(layout), len(layout), tiling=True)
     _among(c, "modes", mode, "rotaryMode")
-    c.require(c.fact("takes_empty") or (query.numel() and c["key"].numel()), "input can not be empty.", tiling=True)
+    c.tiling(c.has("takes_empty") or (query.numel() and c["key"].numel()), "input can not be empty.")
     for size in (query.shape[-1], width := c["cos"].shape[-1]):
         _among(c, "head_sizes", size, "The last dim")
         _head_size(c, size, mode)
@@ -115,7 +113,7 @@ def apply_rotary_pos_emb(c: Contract) -> None:
     before, after = query.shape[:heads], query.shape[heads + 1 :]
     shape(c, "key", [*before, *c["key"].shape[heads : heads + 1], *after], tiling=True)
     table, batch = [*before, 1, *after[:-1], min(width, query.shape[-1])], layout.find("B")
-    if batch >= 0 and c.fact("shared_tables") and c["cos"].shape[batch] == 1:
+    if batch >= 0 and c.has("shared_tables") and c["cos"].shape[batch] == 1:
         table[batch] = 1
     shape(c, "cos", table, tiling=True)
     shape(c, "sin", table, tiling=True)
@@ -130,8 +128,7 @@ def _sections(c: Contract) -> None:
     c.require(2 * sum(sections) == width, f"mrope_section {sections} must add up to half of rotary_dim {width}.")
     c.require(len(sections) == 3 or c["cache_mode"] != "interleave", "Four sections need the default cache_mode.")
     shape(c, "positions", [len(sections), tokens])
-    known = c.fact("sections")
-    c.doubt(not known or ",".join(map(str, sections)) in known.split(), f"the documented sections are {known}.")
+    c.doubt(c.among("sections", "+".join(map(str, sections))), f"the documented sections are {c.fact('sections')}.")
 
 
 @constraints("npu_mrope", kernel="aclnnRopeWithSinCosCacheV2", source="Ascend/op-plugin: torch_npu-npu_mrope.md")
@@ -149,8 +146,8 @@ def mrope(c: Contract) -> None:
     c.require(0 < width <= head, f"rotary_dim {width} must be positive and at most head_size {head}.")
     whole = head > 0 and query.shape[-1] % head == key.shape[-1] % head == 0
     c.require(whole, f"The last axes of query and key must be multiples of head_size {head}.")
-    if alignment := c.fact("alignment"):
-        unit = max(int(alignment) // query.element_size(), 1)
+    if alignment := c.number("alignment_bytes"):
+        unit = max(alignment // query.element_size(), 1)
         detail = f"head_size {head} and rotary_dim {width} must be multiples of {unit}."
         c.require(head % unit == width % unit == 0, detail)
     _sections(c)

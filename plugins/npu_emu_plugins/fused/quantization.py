@@ -53,7 +53,7 @@ def dynamic_quant(c: Contract) -> None:
     c.check(target != "INT4" or x.shape[-1] % 8 == 0, "Input shape last dim must be divded by 8 when int4 quantization")
     if mode != "pertoken" or c["dst_type_max"]:
         c.kernel = "aclnnDynamicQuantV4"
-        c.doubt(c.fact("modes"), "only quant_mode='pertoken' with the default dst_type_max is documented.")
+        c.doubt(c.has("other_quant_modes"), "only quant_mode='pertoken' with the default dst_type_max is documented.")
     c.listed_dtypes()
     require_kind(c, target, "y", "targets")
     c.require(mode in ("pertoken", "pertensor", "perchannel"), f"quantMode {mode} is not supported.")
@@ -75,8 +75,7 @@ def dynamic_block_quant(c: Contract) -> None:
     rounding = "round" if target == "HIFLOAT8" else "rint"
     c.require(c["round_mode"] == rounding, f"roundMode must be {rounding} when dstType is {target}.")
     for name in ("row_block_size", "col_block_size"):
-        sizes = c.fact(name).split()
-        c.require(str(c[name]) in sizes or not sizes, f"{name} must be one of {', '.join(sizes)}, but is {c[name]}.")
+        c.require(c.among(name, c[name]), f"{name} must be one of {', '.join(c.choices(name))}, but is {c[name]}.")
     c.doubt(not c["dst_type_max"] or target == "HIFLOAT8", "dst_type_max is only for hifloat8.")
 
 
@@ -124,8 +123,8 @@ def _dividing(c: Contract, target: str) -> None:
         "Param (dtype) must be Int8, UInt8, Int32, HiFloat8, Float8_e4m3fn, Float8_e5m2",
         ErrorCode.TYPE,
     )
-    require_kind(c, target, "out", "dividing targets")
-    require_kind(c, kind_of(zeros), "zeroPoints", "dividing zero points")
+    require_kind(c, target, "out", "dividing_targets")
+    require_kind(c, kind_of(zeros), "zeroPoints", "dividing_zero_points")
     c.require(scales.dim() <= 1, "scales must have one dimension.")
     c.require(zeros is None or zeros.numel() == scales.numel(), "The sizes of scales and zeroPoints must be equal.")
     if scales.numel() != 1:
@@ -141,7 +140,7 @@ def _multiplying(c: Contract, target: str) -> None:
     c.emulated(c["dtype"] != NPU_INT4, "dtype=torch_npu.int4 (use torch.quint4x2)")
     c.require(x.dim() >= -axis and axis >= -2, "axis must be one of the last two dimensions of x.")
     c.check(target not in ("INT4", "INT32") or x.shape[-1] % 8 == 0, "Input shape last dim must be divded by 8")
-    require_kind(c, target, "y", "multiplying targets")
+    require_kind(c, target, "y", "multiplying_targets")
     along = scales.dim() <= 1 or (scales.dim() == x.dim() and scales.shape[axis] == scales.numel())
     c.require(
         along and scales.numel() in (1, x.shape[axis]),
@@ -186,7 +185,7 @@ def anti_quant(c: Contract) -> None:
     require_kind(c, target, "y", HALVES)
     columns = x.shape[-1] * (8 if source == "INT4" else 1) if x.dim() else 1
     shapes = [(1,), (columns,)]
-    if c.fact("scales by row") and x.dim() > 1:
+    if c.has("scales_by_row") and x.dim() > 1:
         batch, rows = (1,) * (x.dim() - 2), x.shape[-2]
         shapes += [(rows,), (*batch, 1, 1), (*batch, rows, 1), (*batch, 1, columns)]
     c.require(scale.shape in shapes, f"The shape of scale must be one of {shapes}, but is {tuple(scale.shape)}.")
@@ -227,7 +226,7 @@ def convert_weight_to_int4pack(c: Contract) -> None:
     c.check(weight.numel(), "weight dim should be greater than 0")
     c.check(weight.shape[-1] % 8 == 0, f"weight last dim should be the multiple of 8, but it is {weight.shape[-1]}")
     plain = weight.dim() == 2 and weight.dtype == torch.int32
-    c.doubt(plain or c.fact("batches and float4"), "only a 2-D int32 weight is documented.")
+    c.doubt(plain or c.has("batches_and_float4"), "only a 2-D int32 weight is documented.")
 
 
 @constraints(

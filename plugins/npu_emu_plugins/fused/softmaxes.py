@@ -16,16 +16,16 @@ def _masked(c: Contract, name: str, legacy_kernel: str) -> None:
     else:
         rank(c, name, 4, 4)
         rank(c, "mask", 4, 4)
-        c.require(mask.shape[2:] == x.shape[2:], "x and mask height or width not equal.", tiling=True)
+        c.tiling(mask.shape[2:] == x.shape[2:], "x and mask height or width not equal.")
     c.listed_dtypes()
     c.require(broadcasts(mask.shape, x.shape), f"mask {list(mask.shape)} does not broadcast to {list(x.shape)}.")
     c.doubt(not c["fixed_triu_mask"], "fixed_triu_mask is documented as unfinished.")
-    if limit := c.fact("max_width"):
-        c.require(x.dim() and 0 < x.shape[-1] <= int(limit), f"x dim 3 should in (0, {limit}].", tiling=True)
-    if multiple := c.fact("side_multiple"):
-        fits = all(0 < side <= int(limit) and side % int(multiple) == 0 for side in x.shape[-2:])
+    if limit := c.number("max_width"):
+        c.tiling(x.dim() and 0 < x.shape[-1] <= limit, f"x dim 3 should in (0, {limit}].")
+    if multiple := c.number("side_multiple"):
+        fits = all(side and c.within("max_width", side) and side % multiple == 0 for side in x.shape[-2:])
         detail = f"The last two axes must be multiples of {multiple} up to {limit}, but are {list(x.shape[-2:])}."
-        c.require(fits, detail, tiling=True)
+        c.tiling(fits, detail)
 
 
 @constraints("npu_scaled_masked_softmax", kernel="aclnnScaledMaskedSoftmax", source=_MASKED)
@@ -48,10 +48,8 @@ def _classified(c: Contract, name: str) -> None:
     shape(c, "target", c[name].shape[:1], tiling=True)
     shape(c, "weight", c[name].shape[1:], tiling=True)
     reduction, smoothing = c["reduction"], c["label_smoothing"]
-    c.require(
-        reduction in ("mean", "sum", "none"), f"reduction must be mean, sum or none, not {reduction}.", tiling=True
-    )
-    c.require(0 <= smoothing <= 1, f"labelSmoothing must be in [0, 1], but is {smoothing}.", tiling=True)
+    c.tiling(reduction in ("mean", "sum", "none"), f"reduction must be mean, sum or none, not {reduction}.")
+    c.tiling(0 <= smoothing <= 1, f"labelSmoothing must be in [0, 1], but is {smoothing}.")
     c.emulated(not c["lse_square_scale_for_zloss"], _NO_ZLOSS)
 
 
@@ -60,8 +58,8 @@ def cross_entropy_loss(c: Contract) -> None:
     """input is [N, C], target is [N] and weight is [C] in float32"""
     _classified(c, "input")
     c.emulated(not c["return_zloss"], _NO_ZLOSS)
-    if limit := c.fact("max_rows"):
-        c.doubt(len(c["input"]) <= int(limit), f"at most {limit} rows are documented.")
+    if limit := c.number("max_rows"):
+        c.doubt(len(c["input"]) <= limit, f"at most {limit} rows are documented.")
 
 
 @constraints(

@@ -25,7 +25,7 @@ _RESULTS = "attention_in", "softmax_max", "softmax_sum", "softmax_in", "seed", "
 
 def _forward(call: Training) -> tuple[Any, ...]:
     """Dropout's bits are not the chip's, and a query that sees no key gives zeros. Dropout breaks a compiled graph."""
-    if call.draws and facts.fact(call.op, "dropout_seed") != "given":
+    if call.draws and not facts.has(call.op, "uses_given_seed"):
         call.seed, call.offset = dropout.next_seed_and_offset()
     return *call.forward(), call.seed, call.offset, call.score_count()
 

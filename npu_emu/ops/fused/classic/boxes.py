@@ -72,7 +72,7 @@ def _less_distance(box: Boxes, truth: Boxes, mode: int) -> Tensor:
 @fused("npu_iou", "npu_ptiou")
 def iou(boxes: Tensor, truths: Tensor, mode: int) -> Tensor:
     """Each side of a box counts 0.01 longer. Chips before 950 take the boxes in float16."""
-    modern = facts.fact("npu_iou", "aclnn") == "yes"
+    modern = facts.has("npu_iou", "aclnn_kernel")
     first, second = ((each if modern else each.half()).t() for each in (boxes, truths))
     box, truth = _pairs(first, second, False, True)
     result = _ratio(box.common(truth).area(_MARGIN if modern else 0), box.area(_MARGIN), truth.area(_MARGIN), mode)

@@ -109,7 +109,7 @@ def gather_sparse_index(table: Tensor, index: Tensor) -> Tensor:
 @fused("npu_one_hot")
 def one_hot(x: Tensor, axis: int, depth: int, on_value: Any, off_value: Any) -> Tensor:
     """The parameter `num_classes` is the new axis. An index out of range gives a row of `off_value`."""
-    typed = facts.fact("npu_one_hot", "typed_by_values") == "yes" and not isinstance(on_value, float)
+    typed = facts.has("npu_one_hot", "typed_by_values") and not isinstance(on_value, float)
     hot = (x.long().unsqueeze(-1) == torch.arange(depth, device=x.device)).movedim(-1, axis)
     result = torch.full(hot.shape, off_value, dtype=None if typed else torch.float32, device=x.device)
     return result.masked_fill_(hot, on_value)
