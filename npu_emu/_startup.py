@@ -28,7 +28,7 @@ _outside: dict[Session, tuple[Session | None, str | None]] = {}
 
 
 def register_kernels(session: Session) -> None:
-    for module in ("aten", "formats"):
+    for module in ("aten", "combining", "formats"):
         import_module(f"npu_emu.ops.{module}")
     from npu_emu.ops.fused import wiring
     from npu_emu.ops.registry import KERNELS

@@ -1,4 +1,4 @@
-"""torch_npu's own dtype casts. Unlike `Tensor.to`, they always copy, and they reach float64."""
+"""torch_npu's own dtype casts. Unlike `Tensor.to`, they always copy, and they reach float64 and the narrow formats."""
 
 from __future__ import annotations
 
@@ -17,28 +17,24 @@ from npu_emu.runtime.dtype_codes import CODES
 
 _CAST = "npu::npu_dtype_cast"
 
-# Casts know torch's own dtypes, and these, which travel in uint8.
-_PACKED = ("int4", "hifloat8", "float4_e2m1", "float4_e1m2")
-_UNKNOWN = ("string", "uint1", "float6_e3m2", "float6_e2m3")
-_ACL_DTYPES = {code: name.removesuffix("fn_x2") for name, code in CODES.items() if name not in _UNKNOWN}
+_NARROW = {CODES[name] for name in ("int4", "hifloat8", "float4_e2m1fn_x2", "float4_e1m2fn_x2")}
+"""A cast takes and gives these in uint8."""
+
+_STORAGE = dict.fromkeys(_NARROW, torch.uint8) | {
+    code: getattr(torch, name)
+    for name, code in CODES.items()
+    if name not in ("int4", "uint1") and isinstance(getattr(torch, name, None), torch.dtype)  # those two are shells
+}
 
 
-def storage_dtype(code: int) -> torch.dtype:
-    """The torch dtype that holds values of a dtype given by number, as torch or as torch_npu numbers it."""
-    if name := _ACL_DTYPES.get(code):
-        return torch.uint8 if name in _PACKED else getattr(torch, name)
-    if (dtype := encoding.dtype_of(code)) is None:
+def storage_dtype(code: int | torch.dtype) -> torch.dtype:
+    """The torch dtype that holds values of a dtype, which may be given by torch's or torch_npu's number."""
+    if isinstance(code, torch.dtype):
+        return code
+    if (dtype := _STORAGE.get(code) or encoding.dtype_of(code)) is None:
         advice = "Pass a dtype of torch or of torch_npu, such as `torch.float16`."
         raise failed_check(_CAST, f"Unsupported data type: {code}", "PTA", ErrorCode.NOT_SUPPORT, advice=advice)
     return dtype
-
-
-def _dtype(given: int | torch.dtype) -> torch.dtype:
-    if isinstance(given, torch.dtype):
-        return given
-    if _ACL_DTYPES.get(given) in _PACKED:
-        raise findings.gap(_CAST, f"Casts to and from {_ACL_DTYPES[given]} are not emulated.")
-    return storage_dtype(given)
 
 
 class NpuDtypeCast(torch.autograd.Function):
@@ -55,9 +51,14 @@ class NpuDtypeCast(torch.autograd.Function):
 @kernel("npu::npu_dtype_cast", "npu::_npu_dtype_cast")
 def _dtype_cast(tensor: Tensor, dtype: int | torch.dtype, input_dtype: int | None = None) -> Tensor:
     require_npu(_CAST, tensor.device)
-    if input_dtype is not None and _dtype(input_dtype) != tensor.dtype:
-        tensor = tensor.view(_dtype(input_dtype))
-    return NpuDtypeCast.apply(tensor, _dtype(dtype))
+    if dtype in _NARROW or input_dtype in _NARROW:
+        return torch.ops.npu._npu_narrow_cast(tensor.detach(), dtype, input_dtype)
+    if input_dtype is not None and storage_dtype(input_dtype) != tensor.dtype:
+        tensor = tensor.view(storage_dtype(input_dtype))
+    if torch.float4_e2m1fn_x2 in (tensor.dtype, storage_dtype(dtype)):
+        message = "A cast with torch's own float4 dtype is not emulated. Name it as `torch_npu.float4_e2m1fn_x2`."
+        raise findings.gap(_CAST, message)
+    return NpuDtypeCast.apply(tensor, storage_dtype(dtype))
 
 
 @kernel("npu::npu_dtype_cast_backward", "npu::_npu_dtype_cast_backward")

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 from torch import Tensor
 
-from npu_emu.core import operators
 from npu_emu.errors import ErrorCode
 from npu_emu.findings import failed_check
 from npu_emu.native import library
 from npu_emu.ops.registry import kernel
 
-_NAMES = {torch.float32: "Float", torch.float16: "Half", torch.bfloat16: "BFloat16"}
+_FLOATS = torch.float32, torch.float16, torch.bfloat16
 
 
 def _check(holds: object, message: str, code: ErrorCode) -> None:
@@ -28,14 +26,14 @@ def _size(tensor: Tensor) -> int:
 
 
 @kernel("npu::npu_change_data_ptr")
-def change_data_ptr(tensor: Tensor, buffer: Tensor, index: int) -> int:
+def _change_data_ptr(tensor: Tensor, buffer: Tensor, index: int) -> int:
     """Only `tensor` moves, where on the chip its other views move too."""
     _check(index >= 0, f"Expect offset(index) equal or greater than zero, got: {index}", ErrorCode.VALUE)
-    ours, theirs = (_NAMES.get(each.dtype, each.dtype) for each in (tensor, buffer))
+    ours, theirs = (library.call("dtype_name", each.dtype) for each in (tensor, buffer))
     message = f"Expect src and dst tensors having the same dtype, got: src with dtype {theirs}, dst with dtype {ours}"
     _check(ours == theirs, message, ErrorCode.TYPE)
     message = f"Only supports src and dst tensors with dtype float32, float16 or bfloat16, got: {ours}"
-    _check(tensor.dtype in _NAMES, message, ErrorCode.TYPE)
+    _check(tensor.dtype in _FLOATS, message, ErrorCode.TYPE)
     size, room, width = _size(tensor), _size(buffer), tensor.element_size()
     message = f"Offsets overflow, got: offset(index) {index}, dst storage size {size}, src storage size {room}"
     _check(index + size <= room, message, ErrorCode.PARAM)
@@ -43,11 +41,6 @@ def change_data_ptr(tensor: Tensor, buffer: Tensor, index: int) -> int:
     with torch.no_grad():
         tensor.set_(part, tensor.storage_offset(), tensor.shape, tensor.stride())
     return 0
-
-
-@cache
-def install() -> None:
-    library.permanent_library("npu", "FRAGMENT").impl("npu_change_data_ptr", operators.IMPLICIT, change_data_ptr)
 
 
 def npu_combine_tensors(list_of_tensor: Sequence[Tensor], require_copy_value: bool = True) -> Tensor | None:

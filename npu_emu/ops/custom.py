@@ -6,7 +6,6 @@ get the npu tensors themselves and run above autograd, so they are differentiate
 
 from __future__ import annotations
 
-import re
 from functools import cache, partial
 from typing import Any
 
@@ -20,7 +19,14 @@ from npu_emu.native import library
 from npu_emu.ops.signature import Signature
 from npu_emu.soc import tables
 
-_ON_DEVICE = re.compile(r"_format|_dtype_cast|_float_status|storage_size|^(empty_|npu_dropout_gen|obfuscation_init)")
+_ON_DEVICE = {
+    *("npu_format_cast", "npu_format_cast_", "_npu_format_cast", "get_npu_format"),
+    *("empty_with_format", "unsafe_empty_with_format", "empty_with_swapped_memory"),
+    *("get_storage_size", "npu_change_data_ptr"),
+    *("npu_dtype_cast", "npu_dtype_cast_", "_npu_dtype_cast", "npu_dtype_cast_backward", "_npu_dtype_cast_backward"),
+    *("npu_alloc_float_status", "npu_clear_float_status", "npu_get_float_status"),
+    *("npu_dropout_gen_mask", "dropout_with_byte_mask", "obfuscation_initialize"),
+}
 
 
 @cache
@@ -53,7 +59,8 @@ def install() -> None:
     namespace = library.permanent_library("npu", "FRAGMENT")
     for row in _rows():
         namespace.define(row["schema"])
-        if _ON_DEVICE.search(overload := _overload(row)):
+        overload = _overload(row)
+        if overload.partition(".")[0] in _ON_DEVICE:
             namespace.impl(overload, operators.IMPLICIT, partial(_run, f"npu::{overload}"))
 
 

@@ -38,16 +38,16 @@ def _print(tensor: Tensor, *, tensor_name: str | None = None) -> None:
 def _save(tensors: Tensor | list[Tensor], *, save_path: str | None = None, overwrite: bool = False) -> None:
     """The file's name is chosen now, so every replay writes the same file."""
     listed = tensors if isinstance(tensors, list) else [tensors]
-    if len({each.device for each in listed}) != 1:
-        raise ValueError(
-            "all tensors in input tensor list must be on the same device"
-            if listed
-            else "input tensor list must not be empty"
-        )
+    if not listed:
+        raise ValueError("input tensor list must not be empty")
+    if len({each.device for each in listed}) > 1:
+        raise ValueError("all tensors in input tensor list must be on the same device")
     stem, suffix = os.path.splitext(f"tensor_{datetime.now():%Y%m%d_%H%M%S_%f}" if save_path is None else save_path)
     if not os.path.basename(stem):
         raise ValueError("save_path must include a file name")
-    stem, suffix = stem if listed[0].is_cpu else f"{stem}_device_{listed[0].device.index}", suffix or ".pt"
+    if not listed[0].is_cpu:
+        stem += f"_device_{listed[0].device.index}"
+    suffix = suffix or ".pt"
     number = "" if overwrite else f"_{next(_numbers[stem + suffix])}"
     torch.ops.npu._emulated_dump(listed, None, stem + number + suffix, listed is tensors)
 

@@ -13,8 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
 
 from npu_emu import findings
+from npu_emu.core import operators
 from npu_emu.core import session as sessions
 from npu_emu.errors import ErrorCode
 from npu_emu.findings import failed_check
@@ -23,6 +25,7 @@ from npu_emu.ops import casts, layouts
 from npu_emu.ops.custom import require_npu
 from npu_emu.ops.layouts import BASES, NZ_FAMILY, Format
 from npu_emu.ops.registry import kernel
+from npu_emu.ops.signature import Signature
 
 _CAST = "npu::npu_format_cast"
 _SOURCE = "Ascend/pytorch: torch_npu/csrc/aten/common/FormatCastKernelNpu.cpp"
@@ -31,6 +34,14 @@ _SOURCE = "Ascend/pytorch: torch_npu/csrc/aten/common/FormatCastKernelNpu.cpp"
 _ACLNN_DTYPES = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn),
     *(torch.int8, torch.uint8, torch.int32, torch.uint32),
+}
+
+
+# A tile that is eight times narrower, once eight values share an element.
+_PACKED_FORMATS = {
+    Format.FRACTAL_NZ: Format.FRACTAL_NZ,
+    Format.FRACTAL_NZ_C0_16: Format.FRACTAL_NZ_C0_2,
+    Format.FRACTAL_NZ_C0_32: Format.FRACTAL_NZ_C0_4,
 }
 
 
@@ -236,6 +247,9 @@ def _pass_formats_on() -> None:
     """Put off until an internal format is first asked for, so that other programs pay nothing."""
     for name in ("aten::clone", "aten::empty_like"):
         library.call("pass_format_through", name)
+    namespace = library.permanent_library("npu", "FRAGMENT")
+    namespace.impl("npu_quantize", "BackendSelect", _quantize, with_keyset=True)
+    namespace.impl("npu_convert_weight_to_int4pack", "BackendSelect", _pack_int4, with_keyset=True)
 
 
 @library.handler("inherit_format")
@@ -246,3 +260,26 @@ def _inherit_format(source: Tensor, result: Tensor) -> Tensor:
         return result
     format = _permitted(layouts.format_of(source))
     return layouts.copy_in_format(result, format, compact=True) if layouts.is_internal(format) else result
+
+
+def _compute(op: str, keys: DispatchKeySet, arguments: Sequence[Any]) -> Tensor:
+    """Go on to an operator's kernel, which sees no formats."""
+    return operators.overload(op).redispatch(keys.remove(DispatchKey.BackendSelect), *arguments)
+
+
+def _packed_like(source: Tensor, result: Tensor) -> Tensor:
+    format = _PACKED_FORMATS.get(layouts.format_of(source)) if source.device.type == "npu" else None
+    return result if format is None else layouts.copy_in_format(result, format, result.itemsize, compact=True)
+
+
+def _quantize(keys: DispatchKeySet, *arguments: Any) -> Tensor:
+    """Only with `div_mode=False` does the result take the input's format."""
+    named = Signature.of("npu::npu_quantize").bind(arguments, {})
+    source, result = named["input"], _compute("npu::npu_quantize", keys, arguments)
+    if named["div_mode"] or source.device.type != "npu":
+        return result
+    return _packed_like(source, result) if result.dtype == torch.int32 else _inherit_format(source, result)
+
+
+def _pack_int4(keys: DispatchKeySet, *arguments: Any) -> Tensor:
+    return _packed_like(arguments[0], _compute("npu::npu_convert_weight_to_int4pack", keys, arguments))

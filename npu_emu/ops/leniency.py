@@ -24,6 +24,11 @@ _PRODUCTS = {
 }
 
 
+def write_back(target: Tensor, result: Tensor) -> Tensor:
+    """Into an argument that an operator writes to, after it was computed on a wider copy, which it may have resized."""
+    return (target if target.shape == result.shape else target.resize_(result.shape)).copy_(result)
+
+
 @cache
 def _promoting(op: Operator, model: str | None) -> Kernel:
     def kernel(*positional: Any, **keywords: Any) -> Any:
@@ -32,8 +37,7 @@ def _promoting(op: Operator, model: str | None) -> Kernel:
         result = operators.overload(op.name)(**wide)
         for argument in op.schema.arguments:
             if argument.alias_info and argument.alias_info.is_write:
-                target = arguments[argument.name]
-                return (target if target.shape == result.shape else target.resize_(result.shape)).copy_(result)
+                return write_back(arguments[argument.name], result)
         # Autograd casts each gradient of a convolution to its own input's dtype.
         return result.to(arguments[model].dtype) if model and isinstance(result, Tensor) else result
 

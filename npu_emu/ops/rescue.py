@@ -64,7 +64,9 @@ def _items(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _dtype_of(value: Any) -> torch.dtype | None:
-    return value.dtype if isinstance(value, Tensor) else value if isinstance(value, torch.dtype) else None
+    if isinstance(value, Tensor):
+        return value.dtype
+    return value if isinstance(value, torch.dtype) else None
 
 
 def _is_taken(rule: Rule, arguments: Mapping[str, Any], dtype: torch.dtype) -> bool:
@@ -89,8 +91,9 @@ def _result_dtype(
 
 
 def _call_as(op: Operator, arguments: Mapping[str, Any], narrow: torch.dtype, wide: torch.dtype) -> tuple[Any, ...]:
+    """Run the operator with `wide` in place of `narrow`, and round its results and written arguments back."""
     written = {each.name for each in op.schema.arguments if each.alias_info and each.alias_info.is_write}
-    originals: dict[int, tuple[Tensor, Tensor]] = {}
+    originals: dict[int, tuple[Tensor, Tensor]] = {}  # each written tensor and its wide copy, by the copy's id
 
     def widen(name: str, item: Any) -> Any:
         if name in _SELECTORS or _dtype_of(item) != narrow:
@@ -108,9 +111,11 @@ def _call_as(op: Operator, arguments: Mapping[str, Any], narrow: torch.dtype, wi
         **{name: _map(value, partial(widen, name)) for name, value in arguments.items()}
     )
     for original, widened in originals.values():
-        (original if original.shape == widened.shape else original.resize_(widened.shape)).copy_(widened)
+        leniency.write_back(original, widened)
 
-    results = () if returned is None else returned if isinstance(returned, tuple) else (returned,)
+    if returned is None:
+        return ()
+    results = returned if isinstance(returned, tuple) else (returned,)
 
     def round_back(position: int, result: Any) -> Any:
         if id(result) in originals:

@@ -214,8 +214,8 @@ def test_dtype_cast_reaches_float64_and_has_a_gradient():
         assert torch_npu._npu_dtype_cast(x, torch.float32).data_ptr() != x.data_ptr()
         assert torch_npu.npu_dtype_cast_(torch.zeros(2, dtype=torch.int32).npu(), x.detach()).tolist() == [1, -2]
         assert torch_npu.npu_dtype_cast(x, 256 + 27).dtype == torch.bfloat16
-        with pytest.raises(npu_emu.NotEmulatedError, match="hifloat8"):
-            torch_npu.npu_dtype_cast(x, 290)
+        with pytest.raises(RuntimeError, match="Unsupported data type: 269"):
+            torch_npu.npu_dtype_cast(x, torch_npu.string)
 
 
 def test_a_disputed_refusal_is_a_finding_by_default():

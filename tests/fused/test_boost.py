@@ -61,6 +61,12 @@ def test_rotary_embedding_multiplies_pairs_as_complex_numbers(compiled):
         assert_rounds_to(found, torch.view_as_real(turned).flatten(1))
 
 
+def test_rotary_embedding_takes_a_batch_without_tokens():
+    query = ones(0, SIZE)
+    torch_npu._npu_rotary_embedding(lengths().npu(), query, ones(0, SIZE), SIZE, ones(4, SIZE), True)
+    assert query.shape == (0, SIZE)
+
+
 def test_accumulating_and_quantising():
     total, y = ones(2, 3, dtype=torch.float32), ones(3, dtype=torch.int8)
     torch_npu._npu_matmul_add_fp32(ones(4, 2), ones(4, 3), total)

@@ -106,7 +106,7 @@ def test_a_negative_index_does_not_wrap_around():
     with npu_emu.record() as findings:
         result = torch_npu.npu_scatter_nd_update(ones(3), torch.tensor([[-1], [0]]).npu(), ones(2) * 7)
     assert result.tolist() == [7, 1, 1] and "unverified" in [each.kind for each in findings]
-    with pytest.raises(IndexError):
+    with pytest.raises(npu_emu.NotEmulatedError, match="which is outside"):
         torch_npu.scatter_update(ones(1, 3), torch.tensor([-1]).npu(), ones(1, 1), 1)
 
 

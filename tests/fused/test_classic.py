@@ -171,6 +171,14 @@ def test_batch_statistics_of_two_halves_are_those_of_the_whole():
     )
 
 
+def test_renorm_words_a_bad_dim_as_torch_does():
+    with pytest.raises(IndexError) as expected:
+        X.renorm(2, 3, 1)
+    with pytest.raises(IndexError) as found:
+        X.npu().renorm(2, 3, 1)
+    assert str(found.value) == str(expected.value)
+
+
 def test_soft_labels_and_renorm():
     loss, labels = torch_npu.npu_softmax_cross_entropy_with_logits, X[1].softmax(-1)
     check_formula(loss, lambda *a: F.cross_entropy(*a, reduction="none"), X[0], labels, gradients=[0])
@@ -210,6 +218,8 @@ def test_dropout_after_softmax():
         (lambda: torch_npu.npu_sign_bits_pack(ones(24), 2), "divisible by size"),
         (lambda: torch_npu.npu_reshape(ones(4), [4], True), "can_refresh=True .* is not emulated"),
         (lambda: torch_npu.batch_norm_reduce(ones(4), 0.1), "must more than 1"),
+        (lambda: torch_npu.npu_group_norm_silu(ones(1, 6, 2), None, None, 4), "6 channels cannot form 4 equal groups"),
+        (lambda: torch_npu.npu_group_norm_swish(ones(1, 2, 2), 2, ones(2).float(), ones(2)), "the same dtype"),
     ],
 )
 def test_refusals(call, text):

@@ -131,7 +131,7 @@ def test_a_block_outside_the_cache_is_not_made_up():
     q, k, v = halves(1, 2, 2, 1, 16)
     keywords = {"block_table": torch.tensor([[0, -1]]).int(), "block_size": 16}
     close(in_bnsd(q, k, v, actual_seq_lengths_kv=[16], **keywords)[0], textbook(q, k, v, 0.2)[0])
-    with pytest.raises(npu_emu.NotEmulatedError, match="block -1 of a cache of 1"):
+    with pytest.raises(npu_emu.NotEmulatedError, match="holds -1, which is outside a cache of 1 blocks"):
         in_bnsd(q, k, v, actual_seq_lengths_kv=[17], **keywords)
 
 

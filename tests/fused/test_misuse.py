@@ -6,6 +6,7 @@ import torch_npu
 
 import npu_emu
 from fused.support.formulas import ones
+from support import kinds
 
 ops = torch.ops.npu
 
@@ -106,3 +107,51 @@ def test_a_backward_operator_runs_in_inference_mode():
     with torch.inference_mode():
         found = gradients()
     torch.testing.assert_close(found, gradients())
+
+
+def paged_by_boost(block, length=4):
+    cache, table = ones(2, 4, 1, 8), indices(1, 1) + block
+    lengths = torch.tensor([length], dtype=torch.int32)
+    torch_npu._npu_paged_attention(ones(1, 1, 8), cache, cache, 1, 1, 1.0, table, lengths, ones(1, 1, 8))
+
+
+def cached(slot):
+    tokens, caches = ones(2, 1, 2, 16), ones(2, 2, 4, 2, 16)
+    torch_npu.npu_scatter_pa_kv_cache(*tokens, *caches, indices(1) + slot, cache_mode="Norm")
+
+
+def rotated(position):
+    torch_npu._npu_rotary_embedding(indices(1) + position, ones(1, 8), ones(1, 8), 8, ones(4, 8), True)
+
+
+@pytest.mark.parametrize(
+    ("call", "inside", "outside", "text"),
+    [
+        (paged_by_boost, 1, -1, "block_table holds -1, which is outside a cache of 2 blocks"),
+        (lambda length: paged_by_boost(0, length), 4, 5, "context_lens holds 5, but a row of block_table covers 4"),
+        (cached, 7, 8, "slot_mapping holds 8, which is outside a cache of 8 slots"),
+        (rotated, 3, -1, "positions holds -1, which is outside a cos_sin_cache of 4 rows"),
+    ],
+)
+def test_an_index_out_of_bounds_is_named(call, inside, outside, text):
+    call(inside)
+    with npu_emu.record() as findings, pytest.raises(npu_emu.NotEmulatedError, match=text):
+        call(outside)
+    assert "gap" in kinds(findings)
+
+
+@pytest.mark.parametrize(
+    ("call", "text"),
+    [
+        (lambda: torch_npu.npu_linear(ones(2, 2), None), "npu_linear needs a tensor for weight, but got None"),
+        (lambda: torch_npu._npu_dropout(ones(2), 2), "p=2.0: the dropout probability must be between 0 and 1"),
+        (
+            lambda: torch_npu._npu_reshape_and_cache_siso(ones(1, 1, 8).bfloat16(), ones(1, 4, 1, 8), indices(1)),
+            "one dtype",
+        ),
+        (lambda: torch_npu.npu_iou(ones(2, 4), ones(4)), r"from bboxes=float16\[2, 4\], gtboxes=float16\[4\], mode=0"),
+    ],
+)
+def test_without_published_checks_the_error_shows_the_call(call, text):
+    with pytest.raises(RuntimeError, match=text):
+        call()

@@ -283,3 +283,19 @@ def test_fake_kernels(check):
         check(ops.npu_trans_quant_param, floats(1), floats(4))
         check(ops.npu_convert_weight_to_int4pack, ones(3, 16, dtype=torch.int32))
         check(ops.npu_convert_weight_to_int4pack, floats(3, 16))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "call", "keeps"),
+    [
+        (torch.int32, torch_npu.npu_convert_weight_to_int4pack, True),
+        (torch.float16, lambda x: torch_npu.npu_quantize(x, ones(1), None, torch.quint4x2, div_mode=False), True),
+        (torch.float16, lambda x: torch_npu.npu_quantize(x, ones(1), None, torch.qint8), False),
+    ],
+)
+def test_packing_to_int4_keeps_the_nz_format(dtype, call, keeps):
+    plain = torch.randint(-8, 8, (16, 64)).to(dtype).npu()
+    result = call(torch_npu.npu_format_cast(plain, torch_npu.Format.FRACTAL_NZ))
+    assert torch_npu.get_npu_format(result) == (torch_npu.Format.FRACTAL_NZ if keeps else torch_npu.Format.ND)
+    assert torch_npu.get_npu_format(call(plain)) == torch_npu.Format.ND
+    assert torch.equal(result.cpu(), call(plain).cpu())

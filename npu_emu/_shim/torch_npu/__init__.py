@@ -7,7 +7,6 @@ from npu_emu import _startup
 _startup.start_from_environment()
 
 from npu_emu.ops import atb as _atb  # noqa: E402
-from npu_emu.ops import combining as _combining  # noqa: E402
 from npu_emu.ops import custom as _custom  # noqa: E402
 from npu_emu.ops import dumps as _dumps  # noqa: E402
 from npu_emu.runtime import dtype_codes as _dtype_codes  # noqa: E402
@@ -26,7 +25,6 @@ _ATB_GAPS = """
 __all__ = ["erase_stream", *_PUBLIC_GAPS.split(), *(name for name, public in _custom.names().items() if public)]
 
 _atb.install()
-_combining.install()
 _dumps.install()
 globals().update(_dtype_codes.CODES)
 

@@ -23,8 +23,9 @@ def _renorm(tensor: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
         raise RuntimeError(f"renorm: expected maxnorm to be >= 0 but got {maxnorm}")
     if tensor.dim() < 2:
         raise RuntimeError(f"renorm: input needs at least 2 dimensions, got {tensor.dim()} dimensions")
-    others = list(range(tensor.dim()))
-    del others[dim]
+    if not -(rank := tensor.dim()) <= dim < rank:
+        raise IndexError(f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dim})")
+    others = [each for each in range(rank) if each != dim % rank]
     wide = tensor if tensor.is_complex() else accumulating(tensor)
     norm = torch.linalg.vector_norm(wide, p, others, keepdim=True)
     return (wide * torch.where(norm > maxnorm, maxnorm / (norm + 1e-7), 1)).to(tensor.dtype)

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from npu_emu import findings
+from npu_emu.ops.fused.fakes import like_inputs, nothing
+from npu_emu.ops.fused.misuse import require_inside
 from npu_emu.ops.fused.norms import root_mean_square_norm
 from npu_emu.ops.fused.positions import interleave_rope
-from npu_emu.ops.fused.precision import rounded, widened
+from npu_emu.ops.fused.precision import copied, rounded, widened
 from npu_emu.ops.fused.registry import fused
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -23,20 +25,8 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.view(_INTEGERS.get(tensor.itemsize, tensor.dtype))
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
 def _first(tensor: Tensor, *_: Any) -> Tensor:
     return tensor
-
-
-def _like_first(tensor: Tensor, *_: Any) -> Tensor:
-    return _copy(tensor)
-
-
-def _nothing(*_: Any, **__: Any) -> None:
-    return None
 
 
 def _pages(cache: Tensor, nz: bool) -> Tensor:
@@ -44,28 +34,33 @@ def _pages(cache: Tensor, nz: bool) -> Tensor:
     return _bits(cache.movedim(-2, 1) if nz else cache)
 
 
-def _store(pages: Tensor, slots: Tensor, tokens: Tensor) -> None:
-    """A negative slot marks padding."""
-    slots, size = slots.flatten().long(), pages.shape[1]
+def store_tokens(cache: Tensor, slots: Tensor, tokens: Tensor, argument: str, *, nz: bool) -> None:
+    """Writes each token to its slot of a paged cache. A negative slot marks padding. `argument` names the slots."""
+    if tokens.dtype != cache.dtype:
+        raise TypeError("the tokens and their cache must have one dtype")
+    pages, slots = _pages(cache, nz), slots.flatten().long()
+    blocks, size = pages.shape[:2]
     real = slots >= 0
-    pages[slots[real] // size, slots[real] % size] = _bits(tokens).reshape(len(slots), *pages.shape[2:])[real]
+    used = slots[real]
+    require_inside(used, blocks * size, argument, f"a cache of {blocks * size} slots")
+    pages[used // size, used % size] = _bits(tokens).reshape(len(slots), *pages.shape[2:])[real]
 
 
-@fused("npu_scatter_pa_kv_cache", fake=_nothing)
+@fused("npu_scatter_pa_kv_cache", fake=nothing)
 def scatter_pa_kv_cache(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, **options: Any
 ) -> None:
     """Compression (`compress_lens`, `compress_seq_offsets`, `seq_lens`) is not emulated."""
     for cache, tokens in ((key_cache, key), (value_cache, value)):
-        _store(_pages(cache, options["cache_mode"] == "PA_NZ"), slots, tokens)
+        store_tokens(cache, slots, tokens, "slot_mapping", nz=options["cache_mode"] == "PA_NZ")
 
 
-@fused("npu_scatter_pa_kv_cache_functional", fake=lambda *arguments, **_: tuple(map(_copy, arguments[2:4])))
+@fused("npu_scatter_pa_kv_cache_functional", fake=like_inputs(2, 3))
 def scatter_pa_kv_cache_functional(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, **options: Any
 ) -> tuple[Tensor, Tensor]:
     """Compression is not emulated."""
-    caches = _copy(key_cache), _copy(value_cache)
+    caches = copied(key_cache), copied(value_cache)
     scatter_pa_kv_cache(key, value, *caches, slots, **options)
     return caches
 
@@ -73,24 +68,27 @@ def scatter_pa_kv_cache_functional(
 @fused("npu_scatter_pa_cache.value", fake=lambda *_, key_cache, **__: key_cache)
 def scatter_pa_cache(key: Tensor, slots: Tensor, *, key_cache: Tensor, **compression: None) -> Tensor:
     """Compression is not emulated."""
-    _store(_pages(key_cache, nz=False), slots, key)
+    store_tokens(key_cache, slots, key, "slot_mapping", nz=False)
     return key_cache
 
 
 def _load(cache: Tensor, tables: Tensor, lengths: Tensor, offsets: Tensor | None, into: Tensor) -> None:
     pages = _pages(cache, nz=cache.shape[2:] != into.shape[1:])
     blocks, size = pages.shape[:2]
+    # For each row of the result: its sequence, its place in that sequence, and the block that holds it.
     sequence = torch.repeat_interleave(lengths)[: len(into)]
     token = torch.arange(len(sequence)) - (lengths.cumsum(0) - lengths)[sequence]
     column = token // size + (0 if offsets is None else offsets[sequence] // size)
-    block = torch.nn.functional.pad(tables, (0, 1), value=-1)[sequence, column.clamp(max=tables.shape[1])]
+    closed_tables = torch.nn.functional.pad(tables, (0, 1), value=-1)  # no block lies past the end of a row
+    block = closed_tables[sequence, column.clamp(max=tables.shape[1])]
+
     present = (block >= 0) & (block < blocks)
     found = pages.new_zeros(len(sequence), *pages.shape[2:])
     found[present] = pages[block[present], token[present] % size]
     _bits(into)[: len(found)] = found.view(len(found), *into.shape[1:])
 
 
-@fused("npu_gather_pa_kv_cache", fake=_nothing)
+@fused("npu_gather_pa_kv_cache", fake=nothing)
 def gather_pa_kv_cache(
     key_cache: Tensor,
     value_cache: Tensor,
@@ -108,11 +106,11 @@ def gather_pa_kv_cache(
         _load(cache, block_tables, lengths, seq_offset, into)
 
 
-@fused("npu_gather_pa_kv_cache_functional", fake=lambda *arguments, **_: tuple(map(_copy, arguments[4:])))
+@fused("npu_gather_pa_kv_cache_functional", fake=like_inputs(4, 5))
 def gather_pa_kv_cache_functional(
     key_cache: Tensor, value_cache: Tensor, tables: Tensor, lengths: Tensor, key: Tensor, value: Tensor, **options: Any
 ) -> tuple[Tensor, Tensor]:
-    results = _copy(key), _copy(value)
+    results = copied(key), copied(value)
     gather_pa_kv_cache(key_cache, value_cache, tables, lengths, *results, **options)
     return results
 
@@ -124,28 +122,32 @@ def scatter_nd_update_(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     if not inside.all():
         message = "aclnnScatterNdUpdate does not define negative indices. Those updates were dropped here."
         findings.report("unverified", "npu::npu_scatter_nd_update_", message, confidence="unknown")
-    _bits(x)[indices[inside].unbind(-1)] = _bits(updates)[inside]
+    places = indices[inside].unbind(-1)
+    for along, size in zip(places, x.shape, strict=False):
+        require_inside(along, size, "indices", f"an axis of {size}")
+    _bits(x)[places] = _bits(updates)[inside]
     return x
 
 
-@fused("npu_scatter_nd_update", fake=_like_first)
+@fused("npu_scatter_nd_update", fake=like_inputs(0))
 def scatter_nd_update(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    return scatter_nd_update_(_copy(x), indices, updates)
+    return scatter_nd_update_(copied(x), indices, updates)
 
 
 @fused("scatter_update_", fake=_first)
 def scatter_update_(x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
-    if (indices < 0).any():
-        raise IndexError("scatter_update takes no negative index: the chip would write outside the tensor.")
     batch, start = indices.unbind(1) if indices.dim() == 2 else (torch.arange(len(updates)), indices.reshape(-1))
-    along = start[:, None] + torch.arange(updates.shape[axis])
+    room, length = x.shape[axis], updates.shape[axis]
+    require_inside(batch, len(x), "indices", f"a batch of {len(x)}")
+    require_inside(start, room - length + 1, "indices", f"the starts at which {length} values fit an axis of {room}")
+    along = start[:, None] + torch.arange(length)
     _bits(x).movedim(axis, 1)[batch[:, None], along] = _bits(updates).movedim(axis, 1)
     return x
 
 
-@fused("scatter_update", fake=_like_first)
+@fused("scatter_update", fake=like_inputs(0))
 def scatter_update(x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
-    return scatter_update_(_copy(x), indices, updates, axis)
+    return scatter_update_(copied(x), indices, updates, axis)
 
 
 def _store_latent(cache: Tensor, tokens: Tensor, index: Tensor, scale: Tensor | None, mode: str) -> None:
@@ -153,17 +155,18 @@ def _store_latent(cache: Tensor, tokens: Tensor, index: Tensor, scale: Tensor | 
     stored = (tokens if scale is None else (tokens * scale).round().clamp(-128, 127)).to(cache.dtype)
     if mode == "Norm":
         real = index >= 0
+        require_inside(index[real], cache.shape[2], "index", f"a cache of {cache.shape[2]} tokens")
         cache[torch.arange(batch)[:, None].expand_as(index)[real], 0, index[real]] = stored[:, 0][real]
         return
     blocks, size = cache.shape[:2]
-    if "BLK" in mode:
+    if "BLK" in mode:  # the index names a block for each run of tokens, by any of its slots
         token = torch.arange(length)
         starts = index.reshape(batch, math.ceil(length / size))[:, token // size]
         index = (starts // size * size + token % size).where(starts >= 0, -1)
     if nz := mode.endswith("NZ"):
         strip = _NZ_BYTES // cache.itemsize
         cache = cache.view(blocks, width // strip, size, strip)
-    _store(_pages(cache, nz), index, stored)
+    store_tokens(cache, index, stored, "index", nz=nz)
 
 
 def _latent_shapes(
@@ -197,10 +200,8 @@ def kv_rmsnorm_rope_cache(
         key, value = interleave_rope(widened(kv[..., len(gamma) :]), cos, sin), normed
     else:
         rope = cos.shape[3]
-        key, value = (
-            torch.cat([interleave_rope(normed[..., :rope], cos, sin), normed[..., rope:]], -1),
-            widened(v).clone(),
-        )
+        key = torch.cat([interleave_rope(normed[..., :rope], cos, sin), normed[..., rope:]], -1)
+        value = widened(v).clone()
     _store_latent(k_cache, key, index, k_rope_scale, cache_mode)
     _store_latent(ckv_cache, value, index, c_kv_scale, cache_mode)
     if not is_output_kv:

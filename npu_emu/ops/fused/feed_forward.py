@@ -33,10 +33,11 @@ def _activated(x: Tensor, name: str) -> Tensor:
 
 
 def _layer(x: Tensor, weight: Tensor, own: Mapping[str, Tensor], number: int) -> Tensor:
+    """`own` has this expert's optional tensors by name. Those of the first layer end in 1, and of the second in 2."""
     weight = widened(weight)
     if (scale := own.get(f"antiquant_scale{number}")) is not None:
         weight = antiquantised(weight, right_scale(scale), own.get(f"antiquant_offset{number}"), scale.dtype)
-    y = widened(x) @ widened(weight) + own.get(f"bias{number}", 0)
+    y = widened(x) @ weight + own.get(f"bias{number}", 0)
     if (scale := own.get(f"deq_scale{number}")) is not None:
         return y * (unpack_scale(scale)[0] if is_packed(scale) else scale)
     return y

@@ -8,6 +8,8 @@ from torch import Tensor
 from npu_emu.ops.fused.precision import widened
 from npu_emu.ops.fused.registry import fused
 
+_SOFTMAX, _SIGMOID = 0, 1  # values of `norm_type`
+
 
 def _best(scores: Tensor, k: int) -> Tensor:
     """The places of the `k` largest scores. Of equal ones the first wins, which `topk` does not promise."""
@@ -40,10 +42,12 @@ def gating_top_k(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The third result is filled even without `out_flag`, where the chip leaves it unwritten."""
     wide = widened(x)
-    if norm_type == 0:
+    if norm_type == _SOFTMAX:
         normed = wide.softmax(-1)
+    elif norm_type == _SIGMOID:
+        normed = wide.sigmoid()
     else:
-        normed = wide.sigmoid() if norm_type == 1 else torch.nn.functional.softplus(wide).sqrt()
+        normed = torch.nn.functional.softplus(wide).sqrt()
     if input_ids is not None and tid2eid is not None:
         experts = tid2eid.index_select(0, input_ids).long()
     else:
@@ -52,7 +56,7 @@ def gating_top_k(
             scores = _in_best_groups(scores, group_count, k_group, group_select_mode == 1)
         experts = _best(scores, k)
     weights = normed.gather(-1, experts)
-    if norm_type or renorm:
+    if norm_type != _SOFTMAX or renorm:
         weights = weights / (weights.sum(-1, keepdim=True) + eps)
     return (weights * routed_scaling_factor).to(x.dtype), experts.int().contiguous(), normed.contiguous()
 

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from npu_emu.core import operators
 from npu_emu.core import session as sessions
 from npu_emu.ops.fused import companions
+from npu_emu.ops.fused.precision import copied
 from npu_emu.ops.fused.registry import Fused
 from npu_emu.ops.signature import Signature
 
@@ -53,6 +54,7 @@ class Derivative:
         sources = self.sources(named)
         if not (torch.is_grad_enabled() and any(each.requires_grad for each in sources)):
             return self.run(named)
+        # An autograd function returns only a flat tuple of tensors, so the results' structure leaves by this list.
         results: list[Any] = []
         outputs = iter(NpuOperator.apply(self, named, results, *sources))
         return tree_map_only(Tensor, lambda _: next(outputs), results.pop())
@@ -62,6 +64,7 @@ class Derivative:
             return self.signature.call(operators.overload(self.overload), named)
 
     def sources(self, named: Mapping[str, Any]) -> list[Tensor]:
+        """The tensors that can get a gradient."""
         return [tensor for name in self.declared.gradients for tensor in _tensors(named.get(name))]
 
     def listed(self, results: Any) -> Sequence[Any]:
@@ -93,7 +96,7 @@ class Derivative:
             live = [pair for pair in zip(outputs, incoming, strict=True) if pair[0].requires_grad]
             found = torch.autograd.grad([y for y, _ in live], leaves, [dy for _, dy in live], materialize_grads=True)
         # A gradient that passes straight through would alias an argument.
-        return [each.detach().clone(memory_format=torch.contiguous_format) for each in found]
+        return [copied(each.detach()) for each in found]
 
 
 class _Slot:
@@ -114,8 +117,10 @@ def _fill(leaves: list[Any], shape: Any, tensors: Iterator[Tensor | None]) -> An
 class NpuOperator(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, derivative: Derivative, named: Mapping[str, Any], sink: list[Any], *sources: Tensor) -> Any:
-        sink.append(results := derivative.run(named))
-        (arguments, ctx.arguments), (outputs, ctx.results) = _hollow(named), _hollow(results)
+        results = derivative.run(named)
+        sink.append(results)
+        arguments, ctx.arguments = _hollow(named)
+        outputs, ctx.results = _hollow(results)
         carriers = {id(each) for each in derivative.carriers(results) if each.is_floating_point()}
         ctx.mark_non_differentiable(*(each for each in outputs if id(each) not in carriers))
         ctx.save_for_backward(*arguments, *(outputs if derivative.declared.backward else ()))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
+from math import ceil
 from typing import Any, NamedTuple
 
 import torch
@@ -15,18 +16,19 @@ from torch.nn import functional
 from npu_emu import findings
 from npu_emu.ops.casts import storage_dtype
 from npu_emu.ops.fused import narrow, scaled
-from npu_emu.ops.fused.matmuls import INT4_SHIFT
+from npu_emu.ops.fused.activations import fast_gelu
 from npu_emu.ops.fused.registry import fused
 from npu_emu.ops.fused.scaled import Scale
 
 _BY_DEPTH = 2  # of `group_type`
 _ENDS, _PAIRS = 0, 2  # of `group_list_type`; 1 lists sizes
-_FLOAT_BLOCK = 128
+_FLOAT_BLOCK = 128  # float8 values along each axis that share a float32 scale
 
+# By `act_type`.
 _ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
     1: torch.relu,
     2: partial(functional.gelu, approximate="tanh"),
-    4: lambda x: x * torch.sigmoid(1.702 * x),
+    4: fast_gelu,
     5: functional.silu,
 }
 
@@ -46,6 +48,7 @@ def spans(op: str, group_list: Tensor | Sequence[int], list_type: int | None, ex
         groups, ends = [group for group, _ in listed], [size for _, size in listed]
     if list_type not in (None, _ENDS):
         ends = list(accumulate(ends))
+    # Each end is cut to the extent, and raised to the end before it.
     bounds = list(accumulate((min(end, extent) for end in ends), max, initial=0))
     if bounds[1:] != ends or not all(0 <= group < len(listed) for group in groups):
         findings.report(
@@ -67,26 +70,25 @@ class _Call:
     options: dict[str, Any]
 
     def __post_init__(self) -> None:
-        first = self.x[0]
+        x, weight = self.x[0], self.weight[0]
         self.formats = (
-            scaled.format_of(first, self.options.get("x_dtype"), quantised=False),
-            scaled.format_of(
-                self.weight[0], self.options.get("weight_dtype"), quantised=self.weight[0].dtype != first.dtype
-            ),
+            narrow.format_of(x, self.options.get("x_dtype"), quantised=False),
+            narrow.format_of(weight, self.options.get("weight_dtype"), quantised=weight.dtype != x.dtype),
         )
         wanted = self.options["output_dtype"]
-        self.dtype = storage_dtype(wanted) if isinstance(wanted, int) else wanted or first.dtype
+        self.dtype = x.dtype if wanted is None else storage_dtype(wanted)
         self.stacked = len(self.weight) == 1 and self.weight[0].dim() == 3
         self.by_depth = self.options["group_type"] == _BY_DEPTH
         self.joined = self.options["split_item"] in (2, 3)
 
-    def only(self, name: str) -> Tensor | None:
+    def head(self, name: str) -> Tensor | None:
         """The first tensor of an optional list. An empty one counts as absent."""
         listed = self.options.get(name)
         return listed[0] if listed and listed[0].numel() else None
 
     def of(self, name: str, group: int) -> Tensor | None:
-        if (first := self.only(name)) is None:
+        """One group's bias, scale or offset."""
+        if (first := self.head(name)) is None:
             return None
         return first[group] if self.stacked else self.options[name][group]
 
@@ -95,7 +97,7 @@ class _Call:
 
     def width(self, group: int) -> int:
         matrix = self.matrix(group)
-        packed = self.formats[1] in ("int4", narrow.E2M1, narrow.E1M2) and not scaled.is_transposed(matrix)
+        packed = self.formats[1] in narrow.FOUR_BITS and not scaled.is_transposed(matrix)
         return matrix.shape[-1] * (2 * matrix.element_size() if packed else 1)
 
     def zeros(self, *shape: int) -> Tensor:
@@ -104,7 +106,7 @@ class _Call:
 
 def _token_scale(call: _Call, span: Span, blocks: tuple[int, int]) -> Scale | None:
     """There is one for each row, or else one for each group."""
-    if (scale := call.only("per_token_scale")) is None:
+    if (scale := call.head("per_token_scale")) is None:
         return None
     by_row = len(scale) == sum(len(each) for each in call.x)
     return scaled.left_scale(scale[span.start : span.end] if by_row else scale[span.group].reshape(1), blocks)
@@ -125,7 +127,7 @@ def _rows_product(call: _Call, rows: Tensor, span: Span) -> Tensor:
         return scaled.product(left, right, (by_row, None), bias, whole=whole).to(call.dtype)
     by_column = scaled.right_scale(scale, (block, block), paired=scale.dim() > 2)
     if call.formats == ("int8", "int4"):
-        result = scaled.product(left - INT4_SHIFT, right, (None, by_column), bias, whole=True)
+        result = scaled.product(left - scaled.INT4_SHIFT, right, (None, by_column), bias, whole=True)
         if (offset := call.of("offset", span.group)) is not None:
             result = result + left.sum(-1, keepdim=True) * offset
         result = result if by_row is None else result * by_row.grid
@@ -138,25 +140,31 @@ def _rows_product(call: _Call, rows: Tensor, span: Span) -> Tensor:
     return result.to(call.dtype)
 
 
+def _block_scales(call: _Call, span: Span, tokens: Tensor, columns: Tensor) -> tuple[Scale, Scale] | None:
+    """A group's part of scales by block, if that is what they are. Blocks start afresh with each group."""
+    left = scaled.left_scale(tokens, (1, _FLOAT_BLOCK))
+    right = scaled.right_scale(columns, (_FLOAT_BLOCK, _FLOAT_BLOCK), paired=True)
+    widths = call.width(0), ceil(call.width(0) / _FLOAT_BLOCK)
+    if len(right.grid) != left.grid.shape[1] or right.grid.shape[1] not in widths:
+        return None
+    block = right.blocks[0]
+    per_entry = 2 if block == scaled.MX_BLOCK else 1  # MX scales come in pairs
+    first = (span.start // (block * per_entry) + span.group) * per_entry  # each group has one spare entry
+    own = slice(first, first + ceil((span.end - span.start) / block))
+    return Scale(left.grid[:, own], left.blocks), Scale(right.grid[own], right.blocks)
+
+
 def _depth_scales(call: _Call, span: Span, count: int) -> tuple[Scale | None, Scale | None]:
-    """Scales by block start afresh with each group, so each group has one spare row of them."""
-    tokens, columns = call.only("per_token_scale"), call.only("scale")
-    if columns is None:
+    tokens, columns = call.head("per_token_scale"), call.head("scale")
+    if columns is None or span.start == span.end:
         return None, None
+    if tokens is None:
+        return None, scaled.right_scale(columns[span.group])
     rows, depth = call.x[0].shape
-    if tokens is not None and (columns.element_size() == 1 or tokens.shape == (rows, depth // _FLOAT_BLOCK + count)):
-        left = scaled.left_scale(tokens, (1, _FLOAT_BLOCK))
-        right = scaled.right_scale(columns, (_FLOAT_BLOCK, _FLOAT_BLOCK), paired=True)
-        if len(right.grid) == left.grid.shape[1] and right.grid.shape[1] in (
-            call.width(0),
-            -(-call.width(0) // _FLOAT_BLOCK),
-        ):
-            block = right.blocks[0]
-            per_row = 2 if block == scaled.MX_BLOCK else 1
-            first = (span.start // (block * per_row) + span.group) * per_row
-            own = slice(first, first - (span.start - span.end) // block)
-            return Scale(left.grid[:, own], left.blocks), Scale(right.grid[own], right.blocks)
-    return None if tokens is None else scaled.left_scale(tokens[span.group]), scaled.right_scale(columns[span.group])
+    by_block = columns.element_size() == 1 or tokens.shape == (rows, depth // _FLOAT_BLOCK + count)
+    if by_block and (scales := _block_scales(call, span, tokens, columns)):
+        return scales
+    return scaled.left_scale(tokens[span.group]), scaled.right_scale(columns[span.group])
 
 
 def _by_depth(call: _Call, groups: Sequence[Span]) -> list[Tensor]:
@@ -165,7 +173,7 @@ def _by_depth(call: _Call, groups: Sequence[Span]) -> list[Tensor]:
     for span in groups:
         own = slice(span.start, span.end)
         right = scaled.values(call.weight[0][own] if call.joined else call.weight[span.group], call.formats[1])
-        scales = _depth_scales(call, span, len(groups)) if span.end > span.start else (None, None)
+        scales = _depth_scales(call, span, len(groups))
         results.append((span.group, scaled.product(left[:, own], right, scales, None, whole=False).to(call.dtype)))
     ordered = [result for _, result in sorted(results, key=lambda pair: pair[0])]
     return [torch.stack(ordered)] if call.joined else ordered

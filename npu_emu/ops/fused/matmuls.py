@@ -12,9 +12,6 @@ from npu_emu.ops.casts import storage_dtype
 from npu_emu.ops.fused import narrow, scaled
 from npu_emu.ops.fused.registry import fused
 
-INT4_SHIFT = 8
-"""Against int4 weights, the chip takes this from each int8 activation. The caller's offset must put it back."""
-
 
 @fused("npu_quant_matmul")
 def quant_matmul(
@@ -34,19 +31,20 @@ def quant_matmul(
     y_scale: Tensor | None,
 ) -> Tensor:
     """int8 by int4 is summed in float32, where the chip sums its groups in float16."""
-    formats = scaled.format_of(x1, x1_dtype), scaled.format_of(x2, x2_dtype)
+    formats = narrow.format_of(x1, x1_dtype), narrow.format_of(x2, x2_dtype)
     left, right = scaled.values(x1, formats[0]), scaled.values(x2, formats[1])
     dtype = torch.int8 if output_dtype is None else storage_dtype(output_dtype)
     whole, mixed = formats[0].startswith("int"), formats == ("int8", "int4")
     if dtype == torch.int32:
         return scaled.product(left, right, (None, None), bias, whole=True).to(dtype)
-    if scale.dtype == torch.float32 and pertoken_scale is None and (dtype != torch.bfloat16 or mixed or not whole):
-        scale = narrow.pack_scale(scale)
+    keeps_float_scale = pertoken_scale is not None or (dtype == torch.bfloat16 and whole and not mixed)
+    if scale.dtype == torch.float32 and not keeps_float_scale:
+        scale = narrow.pack_scale(scale)  # as torch_npu does, which cuts it to 19 bits
     rows, columns, depth = group_sizes or (0, 0, 0)
     by_column = scaled.right_scale(scale, (depth, columns), paired=scale.dim() > 2)
     by_row = None if pertoken_scale is None else scaled.left_scale(pertoken_scale, (rows, depth))
     if mixed:
-        result = scaled.product(left - INT4_SHIFT, right, (None, by_column), offset, whole=True)
+        result = scaled.product(left - scaled.INT4_SHIFT, right, (None, by_column), offset, whole=True)
         return (result if by_row is None else result * by_row.grid).to(dtype)
     if offset is not None and dtype != torch.int8:  # zero points of the weight, by group
         right = right - scaled.Scale(offset.float(), by_column.blocks).over(right)
@@ -74,7 +72,7 @@ def weight_quant_batchmatmul(
     weight_dtype: int | None,
 ) -> Tensor:
     """`inner_precise=1` permits a loss of precision, which is not reproduced."""
-    right = scaled.values(weight, scaled.format_of(weight, weight_dtype))
+    right = scaled.values(weight, narrow.format_of(weight, weight_dtype))
     if antiquant_scale.dim() == 2 and antiquant_scale.shape[-1] == 1 and not antiquant_group_size:
         antiquant_scale = antiquant_scale.mT
         antiquant_offset = None if antiquant_offset is None else antiquant_offset.mT
@@ -112,10 +110,11 @@ def transpose_batchmatmul(
 
 @fused("npu_transpose_quant_batchmatmul")
 def transpose_quant_batchmatmul(x1: Tensor, x2: Tensor, dtype: int, **options: Any) -> Tensor:
-    order, by_row, by_column = tuple(options["perm_x2"] or (0, 1, 2)), options["x1_scale"], options["x2_scale"]
-    left = narrow.decode(x1, scaled.format_of(x1, options["x1_dtype"])).transpose(0, 1)
-    right = narrow.decode(x2, scaled.format_of(x2, options["x2_dtype"])).permute(order)
-    if by_column.dim() == 4:
+    order = tuple(options["perm_x2"] or (0, 1, 2))
+    by_row, by_column = options["x1_scale"], options["x2_scale"]
+    left = narrow.decode(x1, narrow.format_of(x1, options["x1_dtype"])).transpose(0, 1)
+    right = narrow.decode(x2, narrow.format_of(x2, options["x2_dtype"])).permute(order)
+    if by_column.dim() == 4:  # MX scales, laid out as their matrices are
         by_row, by_column = by_row.transpose(0, 1), by_column.permute(*order, 3)
     scales = None if by_row is None else scaled.left_scale(by_row), scaled.right_scale(by_column, paired=True)
     result = scaled.product(left, right, scales, None, whole=False).transpose(0, 1).contiguous()

@@ -24,7 +24,8 @@ def install(overload: str, fake: Callable[..., Any]) -> None:
     schema, signature = operators.describe(overload).schema, Signature.of(overload)
     written = [each for each in schema.arguments if each.alias_info and each.alias_info.is_write]
     aliased = [each.alias_info for each in schema.returns]
-    if not (written and any(aliased) and all(each.alias_info or str(each.type) == "Tensor" for each in schema.returns)):
+    only_tensors = all(each.alias_info or str(each.type) == "Tensor" for each in schema.returns)
+    if not (written and any(aliased) and only_tensors):
         return
 
     def targets(named: Mapping[str, Any]) -> list[Tensor]:

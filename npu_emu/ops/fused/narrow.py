@@ -12,22 +12,27 @@ from npu_emu.core import encoding
 from npu_emu.runtime.dtype_codes import CODES
 
 E2M1, E1M2, E8M0 = "float4_e2m1fn_x2", "float4_e1m2fn_x2", "float8_e8m0fnu"
+FOUR_BITS = "int4", E2M1, E1M2
 
 _NAMES = {code: name for name, code in CODES.items()}
 _QUANTISED = {"qint8": "int8", "quint8": "uint8", "qint32": "int32", "quint4x2": "int4"}
 
 _HIFLOAT8_INFINITY, _HIFLOAT8_NAN = 0x6F, 0x80
-_SCALE_BITS, _SCALE_FLAG, _OFFSET_SHIFT = 0xFFFFE000, 1 << 46, 37
+_SCALE_BITS, _SCALE_FLAG = 0xFFFFE000, 1 << 46
+_OFFSET_BITS, _OFFSET_SHIFT = 0x1FF, 37
 
 
 def _hifloat8_magnitude(code: int) -> float:
-    """A prefix says how many of the seven bits are exponent. That is a sign and a magnitude with a hidden one."""
-    if code < 8:
+    """Of the seven bits, a prefix says how many are exponent: a sign, and a size whose leading one is hidden."""
+    if code < 8:  # subnormal
         return 2.0 ** (code - 23) if code else 0.0
-    width = sum(code >= start for start in (0x10, 0x20, 0x40, 0x60))
-    digits = min(3, 5 - width)
-    exponent, hidden = (code >> digits) % (1 << width), (1 << width) // 2
-    return 2.0 ** (-exponent if exponent >= hidden else exponent + hidden) * (1 + code % (1 << digits) / (1 << digits))
+    exponent_bits = sum(code >= start for start in (0x10, 0x20, 0x40, 0x60))
+    mantissa_bits = min(3, 5 - exponent_bits)
+    field, mantissa = divmod(code, 1 << mantissa_bits)
+    field %= 1 << exponent_bits
+    top_bit = (1 << exponent_bits) // 2  # the sign, which stands where the hidden one would
+    exponent = -field if field >= top_bit else field + top_bit
+    return 2.0**exponent * (1 + mantissa / (1 << mantissa_bits))
 
 
 # By code. The codes that follow are the same with a minus sign.
@@ -44,6 +49,14 @@ def name_of(dtype: int | torch.dtype) -> str:
         return _NAMES[dtype]
     name = str(encoding.dtype_of(dtype) if isinstance(dtype, int) else dtype).removeprefix("torch.")
     return _QUANTISED.get(name, name)
+
+
+def format_of(tensor: Tensor, code: int | None, *, quantised: bool = True) -> str:
+    """Unless `code` says otherwise, int32 holds int4, and the float32 of a quantised tensor holds float4."""
+    name = name_of(tensor.dtype if code is None else code)
+    if name == "int32":
+        return "int4"
+    return E2M1 if name == "float32" and quantised else name
 
 
 def limits(name: str) -> tuple[float, float]:
@@ -72,7 +85,8 @@ def _unpack_nibbles(words: Tensor) -> Tensor:
 def _nearest_codes(values: Tensor, name: str, rounding: str) -> Tensor:
     """For a format that torch lacks: `rint` sends a tie to the even code, and `round` away from zero."""
     finite = sorted((size, code) for code, size in enumerate(_MAGNITUDES[name]) if size < torch.inf)
-    sizes, codes = (torch.tensor(column, device=values.device) for column in zip(*finite, strict=True))
+    sizes = torch.tensor([size for size, _ in finite], dtype=torch.float32, device=values.device)
+    codes = torch.tensor([code for _, code in finite], device=values.device)
     size = values.abs().nan_to_num(0.0).clamp(max=finite[-1][0])
     below = (torch.bucketize(size, sizes, right=True) - 1).clamp(max=len(finite) - 2)
     low, high = sizes[below], sizes[below + 1]
@@ -80,7 +94,8 @@ def _nearest_codes(values: Tensor, name: str, rounding: str) -> Tensor:
         up = torch.where(values < 0, size > low, size == high)
     else:
         middle = (low + high) / 2
-        up = (size > middle) | (size == middle) & ((below % 2 == 1) | (rounding == "round"))
+        tie_goes_up = (below % 2 == 1) | (rounding == "round")
+        up = (size > middle) | ((size == middle) & tie_goes_up)
     return codes[below + up] + values.signbit() * len(_MAGNITUDES[name])
 
 
@@ -118,12 +133,16 @@ def pack_scale(scale: Tensor, offset: Tensor | None = None, *, rounded: bool = F
     """The int64 that the cube unit takes: the top 19 bits of a float32 scale, and a whole offset of nine bits."""
     bits = scale.view(torch.int32).long()
     if rounded:
-        bits = bits + 0xFFF + (bits >> 13 & 1)
-    word = bits & _SCALE_BITS | _SCALE_FLAG
-    return word if offset is None else word | (offset.round().clamp(-256, 255).long() & 0x1FF) << _OFFSET_SHIFT
+        bits = bits + 0xFFF + ((bits >> 13) & 1)  # to the nearest, with ties to even
+    word = (bits & _SCALE_BITS) | _SCALE_FLAG
+    if offset is None:
+        return word
+    return word | ((offset.round().clamp(-256, 255).long() & _OFFSET_BITS) << _OFFSET_SHIFT)
 
 
 def unpack_scale(word: Tensor) -> tuple[Tensor, Tensor]:
     """The scale and the offset, as float32."""
     word = word.view(torch.int64)
-    return (word & _SCALE_BITS).int().view(torch.float32), ((word >> _OFFSET_SHIFT & 0x1FF ^ 256) - 256).float()
+    scale = (word & _SCALE_BITS).int().view(torch.float32)
+    offset = (word >> _OFFSET_SHIFT) & _OFFSET_BITS
+    return scale, ((offset ^ 256) - 256).float()  # extends the sign

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from npu_emu.ops.fused.fakes import like_inputs
+from npu_emu.ops.fused.misuse import require_inside
 from npu_emu.ops.fused.precision import rounded, widened
 from npu_emu.ops.fused.registry import fused
 
@@ -38,7 +39,8 @@ def rotary_mul_backward(grad: Tensor, x: Tensor, cos: Tensor, sin: Tensor, mode:
     dx = grad * cos.to(x.dtype) - _quarter_turn(grad * sin.to(x.dtype), mode)
     if mode == "interleave-half":
         dx = dx.unflatten(-1, (2, -1)).mT.flatten(-2)
-    dcos, dsin = (grad * features).sum_to_size(cos.shape), (grad * _quarter_turn(features, mode)).sum_to_size(sin.shape)
+    dcos = (grad * features).sum_to_size(cos.shape)
+    dsin = (grad * _quarter_turn(features, mode)).sum_to_size(sin.shape)
     return rounded(dx, x), rounded(dcos, x), rounded(dsin, x)
 
 
@@ -53,11 +55,7 @@ def _turn_leading(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
     return torch.cat([rotary_mul(x[..., :width], cos, sin, mode), x[..., width:]], -1).contiguous()
 
 
-def _like_query_and_key(query: Tensor, key: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return query.new_empty(query.shape), key.new_empty(key.shape)
-
-
-@fused("npu_apply_rotary_pos_emb", fake=_like_query_and_key)
+@fused("npu_apply_rotary_pos_emb", fake=like_inputs(0, 1))
 def apply_rotary_pos_emb(
     query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, layout: str, mode: str
 ) -> tuple[Tensor, Tensor]:
@@ -75,11 +73,19 @@ def _rows_of_frequencies(sections: Sequence[int], interleaved: bool) -> list[int
     return [row for row, length in enumerate(sections) for _ in range(length)]
 
 
-def _like_mrope_inputs(positions: Tensor, *arguments: Any, **_: Any) -> tuple[Tensor, Tensor]:
-    return _like_query_and_key(*arguments)
+def look_up(table: Tensor, positions: Tensor) -> Tensor:
+    require_inside(positions, len(table), "positions", f"a cos_sin_cache of {len(table)} rows")
+    return table[positions.long()]
 
 
-@fused("npu_mrope", fake=_like_mrope_inputs)
+def widen_table(rows: Tensor, mode: str) -> tuple[Tensor, Tensor]:
+    """From each token's cosines and then sines, both for every feature, shaped to broadcast over the heads."""
+    halves = rows[:, None].chunk(2, -1)
+    cos, sin = (each.repeat(1, 1, 2) if mode == "half" else each.repeat_interleave(2, -1) for each in halves)
+    return cos, sin
+
+
+@fused("npu_mrope", fake=like_inputs(1, 2))
 def mrope(
     positions: Tensor,
     query: Tensor,
@@ -92,13 +98,10 @@ def mrope(
     cache_mode: str | None,
 ) -> tuple[Tensor, Tensor]:
     mode = rotary_mode or "half"
-    table = torch.embedding(cos_sin_cache, torch.atleast_2d(positions))
+    table = look_up(cos_sin_cache, torch.atleast_2d(positions))
     if mrope_section and any(mrope_section):
         rows = torch.tensor(_rows_of_frequencies(mrope_section, cache_mode == "interleave") * 2)
         table = table.gather(0, rows.expand(1, *table.shape[1:]))
-    cos, sin = (
-        (each.repeat(1, 2) if mode == "half" else each.repeat_interleave(2, 1))[:, None]
-        for each in table[0].chunk(2, 1)
-    )
+    cos, sin = widen_table(table[0], mode)
     query, key = (_turn_leading(x.unflatten(1, (-1, head_size)), cos, sin, mode).flatten(1) for x in (query, key))
     return query, key

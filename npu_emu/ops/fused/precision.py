@@ -19,3 +19,8 @@ def widened(x: Tensor) -> Tensor:
 def rounded(result: Tensor, like: Tensor) -> Tensor:
     """The result as the chip stores it: contiguous, in the dtype of `like`."""
     return result.to(like.dtype).contiguous()
+
+
+def copied(x: Tensor) -> Tensor:
+    """A contiguous copy, for a result that would otherwise share an argument's memory."""
+    return x.clone(memory_format=torch.contiguous_format)

@@ -13,6 +13,7 @@ from npu_emu.ops.fused import narrow
 from npu_emu.ops.fused.registry import fused
 
 _E8M0_BIAS, _E8M0_NAN = 127, 255
+_MANTISSA_BITS = 23  # of float32
 
 
 def _smoothed(x: Tensor, scales: Tensor | None, ends: Tensor | None, mode: str) -> Tensor:
@@ -44,6 +45,7 @@ def _target(dst_type: int | None, dst_type_max: float) -> tuple[str, float, floa
 
 
 def divided(x: Tensor, scale: Tensor) -> Tensor:
+    """Values whose scale is zero stay zero."""
     return x / scale.masked_fill(scale == 0, torch.inf)
 
 
@@ -110,9 +112,11 @@ def _shared_exponents(maxima: Tensor, high: float, *, fitting: bool) -> Tensor:
     """As float8_e8m0fnu codes. The OCP rule lets a block's greatest value saturate; with `fitting` it never does."""
     if fitting:
         bits = (maxima / high).view(torch.int32)
-        codes = (bits >> 23) + ((bits & 0x7FFFFF) > torch.where(bits >> 23 == 0, 1 << 22, 0))
+        exponent, mantissa = bits >> _MANTISSA_BITS, bits % (1 << _MANTISSA_BITS)
+        # Rounds up to a power of two. The least one, 2 ** -127, is the middle of float32's subnormals.
+        codes = exponent + (mantissa > torch.where(exponent == 0, 1 << (_MANTISSA_BITS - 1), 0))
     else:
-        codes = (maxima.view(torch.int32) >> 23) - int(math.log2(high))
+        codes = (maxima.view(torch.int32) >> _MANTISSA_BITS) - int(math.log2(high))
     return codes.clamp(0, _E8M0_NAN - 1).masked_fill(~maxima.isfinite(), _E8M0_NAN).to(torch.uint8)
 
 
@@ -160,6 +164,7 @@ def kronecker_quant(
 
 
 def _along(factors: Tensor, axis: int, rank: int) -> Tensor:
+    """Shaped to broadcast along one axis of a tensor of `rank` dimensions."""
     if factors.numel() == 1:
         return factors.float().reshape(())
     return factors.float() if factors.dim() > 1 else factors.float().reshape(-1, *[1] * (rank - 1 - axis % rank))
@@ -167,10 +172,10 @@ def _along(factors: Tensor, axis: int, rank: int) -> Tensor:
 
 @fused("npu_quantize")
 def quantize(x: Tensor, scales: Tensor, zero_points: Tensor | None, dtype: int, axis: int, div_mode: bool) -> Tensor:
-    """The result has a base format even where the input is FRACTAL_NZ."""
     name = narrow.name_of(dtype)
     if not div_mode:
-        name, axis = "int4" if name == "int32" else name, min(axis, -1)
+        name = "int4" if name == "int32" else name
+        axis = min(axis, -1)
     scales = _along(scales, axis, x.dim())
     wide = x.float() / scales if div_mode else x.float() * scales
     if zero_points is not None:
@@ -199,7 +204,6 @@ def trans_quant_param(scale: Tensor, offset: Tensor | None, round_mode: int | No
 
 @fused("npu_convert_weight_to_int4pack")
 def convert_weight_to_int4pack(weight: Tensor, inner_k_tiles: int) -> Tensor:
-    """The result has a base format even where the weight is FRACTAL_NZ."""
     if not weight.is_floating_point():
         return narrow.pack_nibbles(weight, torch.int32)
     # Upstream looks up the sign, the exponent and one more bit. A value that float4 lacks becomes zero.

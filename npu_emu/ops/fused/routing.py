@@ -14,6 +14,8 @@ from npu_emu.ops.fused import routing_quantization
 from npu_emu.ops.fused.precision import widened
 from npu_emu.ops.fused.registry import fused
 
+_UNQUANTISED, _DYNAMIC = -1, 1  # values of `quant_mode`
+
 
 def _numbers(like: Tensor, count: int) -> Tensor:
     return torch.arange(count, device=like.device)
@@ -64,7 +66,8 @@ def finalize_routing(
     k: int | None,
 ) -> Tensor:
     per_token = scales.shape[1] if scales is not None else max(k or 1, 1)
-    by_token = places.view(-1, per_token) if (drop_pad_mode or 0) >= 2 else places.view(per_token, -1).T
+    token_by_token = drop_pad_mode in (2, 3)  # the other modes list every first choice, then every second
+    by_token = places.view(-1, per_token) if token_by_token else places.view(per_token, -1).T
     routes = widened(_rows(expanded.flatten(0, -2), by_token.flatten()))
     if bias is not None and experts is not None:
         routes = routes + _rows(bias, experts.flatten())
@@ -88,6 +91,23 @@ def _summary(counts: Tensor, kind: int, first: int, experts: int) -> Tensor:
     return _rows(pairs * (pairs[:, 1:] > 0), _numbers(counts, experts))
 
 
+def _sorted_routes(expert_idx: Tensor, first: int, active: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The routes' experts in order, counted from `first`; the routes' numbers in that order; and each expert's count.
+
+    The experts outside the range count as one more after the last.
+    """
+    chosen = expert_idx.flatten().long() - first
+    experts, order = chosen.masked_fill(chosen < 0, 2**31).sort(stable=True)  # those before the range go last
+    experts = experts.clamp(max=active)
+    return experts, order, experts.new_zeros(active + 1).scatter_add(0, experts, torch.ones_like(experts))
+
+
+def _by_slot(values: Tensor, slots: Tensor, length: int) -> Tensor:
+    """Each route's value at its slot, and -1 at an empty one."""
+    inside = torch.where((slots >= 0) & (slots < length), slots, length)
+    return values.new_full((length + 1,), -1).scatter(0, inside, values)[:length]
+
+
 @fused("npu_moe_init_routing_v2")
 def init_routing_v2(
     x: Tensor,
@@ -108,35 +128,30 @@ def init_routing_v2(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Rows that the chip leaves unwritten are zero."""
     first, end = active_expert_range or (0, expert_num)
-    active, chosen = end - first, expert_idx.flatten().long() - first
-    experts, order = chosen.masked_fill(chosen < 0, 2**31).sort(stable=True)  # those before the range go last
-    experts = experts.clamp(max=active)
-    counts = experts.new_zeros(active + 1).scatter_add(0, experts, torch.ones_like(experts))
+    active = end - first
+    experts, order, counts = _sorted_routes(expert_idx, first, active)
 
+    # A slot is a row of the result. Each route, in sorted order, gets one, or -1 if it is dropped.
     slots = _numbers(x, order.numel())
     if drop_pad_mode:
-        length, turn = expert_num * expert_capacity, slots - (counts.cumsum(0) - counts)[experts]
+        length = expert_num * expert_capacity
+        turn = slots - (counts.cumsum(0) - counts)[experts]  # its place among the routes of its expert
         slots = torch.where(turn < expert_capacity, experts * expert_capacity + turn, -1)
     else:
         length = order.numel() if active_num <= 0 else min(active_num, order.numel())
     slots = torch.where(experts < active, slots, -1)
 
-    def by_slot(values: Tensor) -> Tensor:
-        """-1 for an empty slot."""
-        inside = torch.where((slots >= 0) & (slots < length), slots, length)
-        return values.new_full((length + 1,), -1).scatter(0, inside, values)[:length]
-
-    tokens = by_slot(order // expert_idx.shape[1])
+    tokens = _by_slot(order // expert_idx.shape[1], slots, length)
     expanded = _rows(x, tokens)
-    if quant_mode == -1:
+    if quant_mode == _UNQUANTISED:
         scales = x.new_zeros(length, dtype=torch.float32) if scale is None else _rows(scale, tokens)
         scales = scales.view(torch.uint8) if scales.itemsize == 1 else scales
     else:
-        if quant_mode == 1 and scale is not None and scale.dim() == 2 and scale.shape[0] != 1:
-            scale = _rows(scale, by_slot(experts))
+        if quant_mode == _DYNAMIC and scale is not None and scale.dim() == 2 and scale.shape[0] != 1:
+            scale = _rows(scale, _by_slot(experts, slots, length))  # each expert smooths its own rows
         expanded, scales = routing_quantization.quantize(expanded, quant_mode, scale, offset)
-        expanded = _rows(expanded, torch.where(tokens < 0, -1, _numbers(x, length)))
+        expanded = _rows(expanded, torch.where(tokens < 0, -1, _numbers(x, length)))  # empty slots are zero again
     if drop_pad_mode:
         expanded = expanded.unflatten(0, (expert_num, expert_capacity))
-    row_idx = order if row_idx_type == 1 else slots[_inverse(order)]
+    row_idx = order if row_idx_type == 1 else slots[_inverse(order)]  # each slot's route, or each route's slot
     return expanded, row_idx.int(), _summary(counts[:active], expert_tokens_num_type, first, expert_num), scales

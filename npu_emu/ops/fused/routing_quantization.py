@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -10,39 +13,72 @@ from npu_emu.ops.fused import narrow
 from npu_emu.ops.fused.quantization import block_maxima, divided, dynamic_mx_quant, dynamic_quant
 from npu_emu.runtime.dtype_codes import CODES
 
-_FLOAT8 = dict.fromkeys((2, 4, 11, 14, 16), "float8_e5m2") | dict.fromkeys((3, 5, 12, 15, 17), "float8_e4m3fn")
-_WITH_GIVEN_SCALE = {0: "int8", 6: "hifloat8", 7: "hifloat8"}
-_PER_ROW = {1: "int8", 8: "hifloat8", 13: "int4"}
-_MICROSCALING, _PER_BLOCK, _FLOORED, _FLOAT4 = (2, 3, 16, 17), (11, 12), (14, 15, 16, 17), 9
-_FLOOR, _BLOCK = 1e-4, 128
+_E5M2, _E4M3 = "float8_e5m2", "float8_e4m3fn"
+_MX_BLOCK, _BLOCK = 32, 128
+_FLOOR = 1e-4  # the least that some modes take a block's greatest value to be
+
+_Quantized = tuple[Tensor, Tensor]
+"""The rows and their scales."""
 
 
-def _to_float8(rows: Tensor, mode: int) -> tuple[Tensor, Tensor]:
-    name, floor = _FLOAT8[mode], _FLOOR * (mode in _FLOORED)
-    if mode in _PER_BLOCK:
-        scales = block_maxima(rows.abs(), _BLOCK) / narrow.limits(name)[1]
-        quantized = narrow.encode(divided(rows, scales.repeat_interleave(_BLOCK, 1)[:, : rows.shape[1]]), name)
-        return quantized, pad(scales, (0, scales.shape[1] % 2)).unflatten(1, (-1, 2))
-    block = 32 if mode in _MICROSCALING else _BLOCK
+def _plain(name: str, rows: Tensor) -> _Quantized:
+    return narrow.encode(rows, name), rows.new_zeros(rows.shape[0])
+
+
+def _by_row(name: str, rows: Tensor) -> _Quantized:
+    return dynamic_quant(rows, dst_type=CODES[name])
+
+
+def _int4_by_row(rows: Tensor) -> _Quantized:
+    """Packed in bytes, so the width need only be even."""
+    scales = rows.abs().amax(1) / narrow.limits("int4")[1]
+    return narrow.pack_nibbles(divided(rows, scales.unsqueeze(1)).round().to(torch.int8), torch.uint8), scales
+
+
+def _by_block(name: str, rows: Tensor) -> _Quantized:
+    """The scales are float32, in pairs."""
+    scales = block_maxima(rows.abs(), _BLOCK) / narrow.limits(name)[1]
+    quantized = narrow.encode(divided(rows, scales.repeat_interleave(_BLOCK, 1)[:, : rows.shape[1]]), name)
+    return quantized, pad(scales, (0, scales.shape[1] % 2)).unflatten(1, (-1, 2))
+
+
+def _mx(name: str, rows: Tensor, floor: float = 0.0, block: int = _MX_BLOCK) -> _Quantized:
     quantized, codes = dynamic_mx_quant(rows, dst_type=CODES[name], block_size=block, scale_alg=1, max_low_bound=floor)
-    scales = codes.flatten(1).view(torch.float8_e8m0fnu)
-    return quantized, scales if mode in _MICROSCALING else scales[:, : -(-rows.shape[1] // block)].float()
+    return quantized, codes.flatten(1).view(torch.float8_e8m0fnu)
 
 
-def quantize(rows: Tensor, mode: int, scale: Tensor | None, offset: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The quantised rows and their scales."""
+def _by_group(name: str, rows: Tensor, floor: float = 0.0) -> _Quantized:
+    """The scales are powers of two, given as float32."""
+    quantized, scales = _mx(name, rows, floor, _BLOCK)
+    return quantized, scales[:, : (rows.shape[1] + _BLOCK - 1) // _BLOCK].float()
+
+
+_MODES: dict[int, Callable[[Tensor], _Quantized]] = {
+    0: partial(_plain, "int8"),
+    1: partial(_by_row, "int8"),
+    2: partial(_mx, _E5M2),
+    3: partial(_mx, _E4M3),
+    4: partial(_by_group, _E5M2),
+    5: partial(_by_group, _E4M3),
+    6: partial(_plain, "hifloat8"),
+    7: partial(_plain, "hifloat8"),
+    8: partial(_by_row, "hifloat8"),
+    9: partial(dynamic_mx_quant, dst_type=CODES[narrow.E2M1]),
+    11: partial(_by_block, _E5M2),
+    12: partial(_by_block, _E4M3),
+    13: _int4_by_row,
+    14: partial(_by_group, _E5M2, floor=_FLOOR),
+    15: partial(_by_group, _E4M3, floor=_FLOOR),
+    16: partial(_mx, _E5M2, floor=_FLOOR),
+    17: partial(_mx, _E4M3, floor=_FLOOR),
+}
+
+
+def quantize(rows: Tensor, mode: int, scale: Tensor | None, offset: Tensor | None) -> _Quantized:
+    """The constraints turn away a `scale` that the mode has no use for. Only mode 0 adds the `offset`."""
     rows = rows.float()
-    if mode in _FLOAT8:
-        return _to_float8(rows, mode)
-    if mode == _FLOAT4:
-        return dynamic_mx_quant(rows, dst_type=CODES[narrow.E2M1])
     if scale is not None and rows.shape[0]:
         rows = rows * scale
-    if mode in _WITH_GIVEN_SCALE:
-        return narrow.encode(rows if offset is None else rows + offset, _WITH_GIVEN_SCALE[mode]), rows.new_zeros(
-            rows.shape[0]
-        )
-    if _PER_ROW[mode] != "int4":
-        return dynamic_quant(rows, dst_type=CODES[_PER_ROW[mode]])
-    scales = rows.abs().amax(1) / narrow.limits("int4")[1]  # packed in bytes, so the width need only be even
-    return narrow.pack_nibbles(divided(rows, scales.unsqueeze(1)).round().to(torch.int8), torch.uint8), scales
+    if offset is not None and mode == 0:
+        rows = rows + offset
+    return _MODES[mode](rows)

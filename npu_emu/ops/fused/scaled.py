@@ -9,7 +9,9 @@ from torch import Tensor
 
 from npu_emu.ops.fused import narrow
 
-MX_BLOCK = 32
+MX_BLOCK = 32  # values that share one float8_e8m0fnu scale
+INT4_SHIFT = 8
+"""Against int4 weights, the chip takes this from each int8 activation. The caller's offset must put it back."""
 _EXACT_DEPTH = 1024  # float32 sums this many products of int8 exactly
 
 
@@ -31,12 +33,6 @@ class Scale:
 
 def is_transposed(matrix: Tensor) -> bool:
     return matrix.stride(-2) == 1 and matrix.stride(-1) == matrix.shape[-2] and matrix.shape[-2:] != (1, 1)
-
-
-def format_of(matrix: Tensor, code: int | None, *, quantised: bool = True) -> str:
-    """Where nothing else is said, int32 holds int4, and the float32 of a quantised matrix holds float4."""
-    name = narrow.name_of(matrix.dtype if code is None else code)
-    return {"int32": "int4", "float32": narrow.E2M1 if quantised else name}.get(name, name)
 
 
 def values(matrix: Tensor, name: str) -> Tensor:
@@ -85,10 +81,10 @@ def product(
 ) -> Tensor:
     """An integer bias joins the sum before it is scaled, and any other after. A sum of `whole` numbers is exact."""
     factors, afterwards = [left, right], []
-    for side, depth in ((1, -2), (0, -1)):
+    for side, depth in ((1, -2), (0, -1)):  # each factor with its summed dimension
         if (scale := scales[side]) is None:
             continue
-        if scale.grid.shape[depth] == 1:
+        if scale.grid.shape[depth] == 1:  # constant along the sum
             afterwards.append(scale.over(factors[side]))
         else:
             factors[side], whole = factors[side] * scale.over(factors[side]), False

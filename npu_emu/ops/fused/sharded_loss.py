@@ -29,6 +29,7 @@ def max_and_sum(x: Tensor, weight: Tensor, target: Tensor, first: int, last: int
     peak, local = logits.amax(-1), (target - first).masked_fill(outside, 0)
     shifted = logits - peak[:, None]
     predicted = shifted.gather(1, local.long()[:, None])[:, 0].masked_fill(outside, 0)
+    # A zero packs as a set bit, so the padding of the last byte counts as outside.
     mask = sign_bits_pack(functional.pad(outside.float() - 1, [0, -x.shape[0] % 8]), 1)[0]
     return peak, shifted.exp().sum(-1), predicted, mask, local, logits.to(x.dtype) if keep else None
 
@@ -40,8 +41,17 @@ def loss(peak: Tensor, total: Tensor, predicted: Tensor, **optional: Any) -> tup
 
 
 @fused("npu_fused_linear_cross_entropy_loss_with_max_sum_backward")
-def backward(grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor, local: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    _, peak, total, softmax = rest
+def backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    mask: Tensor,
+    local: Tensor,
+    label_smoothing: float,
+    peak: Tensor,
+    total: Tensor,
+    softmax: Tensor | None,
+) -> tuple[Tensor, Tensor]:
     softmax = _softmax(_logits(x, weight), peak, total) if softmax is None else softmax
     inside = sign_bits_unpack(mask, 1, torch.float32)[0, : x.shape[0], None] < 0
     slopes = softmax.scatter_add(1, local.long()[:, None], -inside.to(softmax.dtype)) * grad[:, None]

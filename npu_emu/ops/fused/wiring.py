@@ -11,14 +11,14 @@ import torch
 
 from npu_emu.native import library
 from npu_emu.ops import fused
-from npu_emu.ops.fused import gradients, mutation
+from npu_emu.ops.fused import gradients, misuse, mutation
 from npu_emu.ops.fused.registry import OPERATORS, Fused
 from npu_emu.ops.registry import KERNELS
 from npu_emu.ops.signature import Signature
 
 
 def _register(namespace: Any, overload: str, declared: Fused) -> None:
-    KERNELS[overload] = declared.kernel
+    KERNELS[overload] = misuse.explained(overload, declared.kernel)
     fake = partial(Signature.of(overload).call_with_defaults, declared.fake or declared.kernel)
     torch.library.register_fake(overload, fake)
     mutation.install(overload, fake)

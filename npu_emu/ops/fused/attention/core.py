@@ -17,13 +17,23 @@ from npu_emu.ops.fused.attention.dropout import Dropout
 from npu_emu.ops.fused.attention.masks import Window
 from npu_emu.ops.fused.precision import wide
 
-_TILE_SCORES, _TILE_ROWS = 1 << 21, 128
+_TILE_SCORES = 1 << 21  # the most scores that exist at a time, unless one row has more
+_TILE_ROWS = 128  # few enough that a causal mask lets most hidden scores be skipped
 
 
 class Tile(NamedTuple):
     batches: slice
     rows: slice
     columns: slice
+
+    @property
+    def queries(self) -> tuple[slice, slice, slice]:
+        """An index of the tensors that have a row for each query."""
+        return self.batches, slice(None), self.rows
+
+    @property
+    def keys(self) -> tuple[slice, slice, slice]:
+        return self.batches, slice(None), self.columns
 
     def of(self, table: Tensor) -> Tensor:
         """Its part of a table that broadcasts to the scores."""
@@ -82,7 +92,8 @@ class Attention:
         return x.contiguous().to(self.dtype)
 
     def _tiles(self) -> Iterator[Tile]:
-        (batches, heads, rows, _), columns = self.query.shape, self.key.shape[2]
+        batches, heads, rows, _ = self.query.shape
+        columns = self.key.shape[2]
         rows_that_fit = max(1, _TILE_SCORES // max(1, heads * columns))
         height = max(1, min(rows, rows_that_fit, _TILE_ROWS))
         depth = rows_that_fit // height
@@ -100,8 +111,7 @@ class Attention:
         return (self._grouped(rows) @ shared).view(*rows.shape[:3], -1)
 
     def _scores(self, tile: Tile) -> Tensor:
-        query = self.query[tile.batches, :, tile.rows]
-        scores = self._product(query, self.key[tile.batches, :, tile.columns].mT)
+        scores = self._product(self.query[tile.queries], self.key[tile.keys].mT)
         scores = scores.to(self.score_dtype or self.dtype).mul_(self.scale).to(self.dtype)
         if self.bias is not None:
             scores.add_(tile.of(self.bias), alpha=self.bias_scale)
@@ -119,7 +129,8 @@ class Attention:
         """The factor by which dropout multiplies each probability."""
         if self.dropout is None:
             return None
-        (_, heads, height, _), width = self.query.shape, self.key.shape[2]
+        _, heads, height, _ = self.query.shape
+        width = self.key.shape[2]
         planes = torch.arange(tile.batches.start * heads, tile.batches.stop * heads).view(-1, heads, 1, 1)
         rows, columns = tile.positions()
         return self.dropout.factors((planes * height + rows) * width + columns, self.dtype)
@@ -131,21 +142,22 @@ class Attention:
         if self.sink is not None:
             maximum.copy_(self.sink.view(-1, 1, 1))
         for tile in self._tiles():
-            rows, scores = (tile.batches, slice(None), tile.rows), self._scores(tile)
+            rows, scores = tile.queries, self._scores(tile)
             maximum[rows] = torch.maximum(maximum[rows], scores.amax(-1, keepdim=True))
             total[rows] = scores.sub_(maximum[rows]).exp_().sum(-1, keepdim=True)
             if (kept := self._kept(tile)) is not None:
                 scores *= kept
             if self.weight_scale is not None:
                 scores.mul_(self.weight_scale).round_().clamp_(-128, 127)
-            output[rows] = self._product(scores, self.value[tile.batches, :, tile.columns])
+            output[rows] = self._product(scores, self.value[tile.keys])
         if self.sink is not None:
             total += (self.sink.view(-1, 1, 1) - maximum).exp()
         return Softmax(output.mul_(_reciprocal(total)), maximum, total)
 
     def infer(self) -> tuple[Tensor, Tensor]:
         """The result and each row's log-sum-exp, which is infinite for a row that sees nothing."""
-        (_, _, rows, size), columns = self.query.shape, self.key.shape[2]
+        rows, size = self.query.shape[2:]
+        columns = self.key.shape[2]
         causal = self.window.cuts(slice(0, rows), slice(0, columns))
         extras = self.hidden, self.bias, self.by_distance, self.sink, self.dropout, self.score_dtype, self.weight_scale
         plain = all(each is None for each in extras) and size == self.value.shape[3] and self.scale > 0
@@ -166,7 +178,7 @@ class Attention:
         share = _reciprocal(softmax.total)
         query, key, value = (each.new_zeros(each.shape) for each in (self.query, self.key, self.value))
         for tile in self._tiles():
-            rows, columns = (tile.batches, slice(None), tile.rows), (tile.batches, slice(None), tile.columns)
+            rows, columns = tile.queries, tile.keys
             weights = self._scores(tile).sub_(softmax.maximum[rows]).exp_().mul_(share[rows])
             change = self._product(incoming[rows], self.value[columns].mT)
             applied = weights

@@ -15,7 +15,9 @@ from npu_emu.native import library
 from npu_emu.ops.fused.registry import fused
 from npu_emu.runtime.random import generator_of
 
-_ALIGNMENT, _CHUNK = 128, 1 << 20
+_ALIGNMENT = 128  # bits
+_CHUNK = 1 << 20  # bytes of a mask that are drawn at a time
+_DRAW_RANGE = 1 << 24  # of the random number behind each bit
 _OFFSET_STEP = 12  # torch_npu asks for 10, and the generator moves in fours
 _WORD = 1 << 64
 
@@ -29,7 +31,8 @@ class Dropout:
 
     def factors(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
         positions = positions + self.start
-        return (self.bits.take(positions >> 3) >> (positions & 7).byte() & 1).to(dtype).div_(self.keep)
+        octets, places = self.bits.take(positions >> 3), (positions & 7).byte()
+        return ((octets >> places) & 1).to(dtype).div_(self.keep)
 
 
 def next_seed_and_offset() -> tuple[int, int]:
@@ -48,12 +51,16 @@ def bytes_for(count: int) -> int:
 
 
 def draw(count: int, keep: float, seed: int, offset: int) -> Tensor:
+    if not 0 <= keep <= 1:
+        raise ValueError("the dropout probability must be between 0 and 1")
     source = random.Random(seed % _WORD * _WORD + offset % _WORD)  # torch's CPU generator keeps 32 bits of a seed
     mask = torch.empty(bytes_for(count), dtype=torch.uint8)
     place_values = 1 << torch.arange(8, dtype=torch.uint8)
     for part in mask.split(_CHUNK) if count else ():
-        words = torch.frombuffer(bytearray(source.randbytes(len(part) * 32)), dtype=torch.int32) & 0xFFFFFF
-        part.copy_(((words.view(-1, 8) < round(keep * (1 << 24))) * place_values).sum(1, dtype=torch.uint8))
+        noise = bytearray(source.randbytes(len(part) * 8 * 4))  # a word for each bit
+        words = torch.frombuffer(noise, dtype=torch.int32) & (_DRAW_RANGE - 1)
+        kept = words.view(-1, 8) < round(keep * _DRAW_RANGE)
+        part.copy_((kept * place_values).sum(1, dtype=torch.uint8))
     return mask
 
 

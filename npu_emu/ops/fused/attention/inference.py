@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -76,11 +75,12 @@ class Inference:
         self.layout, _, output_layout = self.input_layout.partition("_")
         self.output_layout = output_layout or self.layout
         self.packed = "T" in self.layout
+        self.lse_layout = "TND" if self.packed else "BNSD"
         self.queries = to_bnsd(self.query, self.layout, self.num_heads)
         self.values = self._stored(self.value, self.value_dtype)
 
     def _stored(self, x: Tensor, dtype: int | None = None) -> Stored:
-        return Stored(self.op, x, self.layout, self.num_key_value_heads or self.num_heads, self.block_table, dtype)
+        return Stored(x, self.layout, self.num_key_value_heads or self.num_heads, self.block_table, dtype)
 
     def _quantised(self, name: str) -> Stored:
         """The keys or the values. Parameters of their own outrank those that are stacked for both."""
@@ -104,7 +104,7 @@ class Inference:
     def blank_results(self) -> tuple[Tensor, Tensor]:
         *leading, size = self.queries.shape
         output = shape_in(self.output_layout, (*leading, self.values.head_size or size))
-        lse = shape_in("TND" if self.packed else "BNSD", (*leading, 1)) if self.softmax_lse_flag else [0]
+        lse = shape_in(self.lse_layout, (*leading, 1)) if self.softmax_lse_flag else [0]
         return (
             self.query.new_zeros(output, dtype=self._output_dtype()),
             self.query.new_full(lse, math.inf, dtype=torch.float32),
@@ -121,9 +121,8 @@ class Inference:
         if self.packed:
             queries = spans(self.actual_seq_lengths or [rows])
         else:
-            queries = _padded(
-                None if self._decodes else self.actual_seq_lengths, batches, rows, self.query_padding_size
-            )
+            lengths = None if self._decodes else self.actual_seq_lengths
+            queries = _padded(lengths, batches, rows, self.query_padding_size)
         if self.packed and self.block_table is None:
             keys = spans(self.actual_seq_lengths_kv or [self.values.capacity])
         else:
@@ -131,6 +130,7 @@ class Inference:
         return list(zip(queries, keys, strict=False))
 
     def _shared(self) -> int:
+        """The length of the prefix that all sequences share."""
         if self.value_shared_prefix is None:
             return 0
         return (self.actual_shared_prefix_len or [self._stored(self.value_shared_prefix).capacity])[0]
@@ -152,17 +152,22 @@ class Inference:
         rows = rows if x.shape[2] > 1 else slice(None)
         return x[sequence if len(x) > 1 else 0, None, :, rows, columns.start : columns.stop + self._shared()]
 
-    def _tree(self, mask: Tensor, sequence: int, earlier: int, rows: int, columns: int) -> Tensor:
+    def _tree(self, mask: Tensor, sequence: int, tree_offset: int, rows: int, columns: int) -> Tensor:
         """Draft tokens see all that was accepted, and one another as the mask says."""
-        among = mask[earlier : earlier + rows * rows].view(rows, rows) if self.packed else mask[sequence, :rows, :rows]
+        if self.packed:  # the sequences' squares lie end to end
+            among = mask[tree_offset : tree_offset + rows * rows].view(rows, rows)
+        else:
+            among = mask[sequence, :rows, :rows]
         return torch.nn.functional.pad(among, (columns - rows, 0))[None, None]
 
-    def _masking(self, sequence: int, rows: slice, columns: slice, earlier: int) -> tuple[masks.Window, Tensor | None]:
+    def _masking(
+        self, sequence: int, rows: slice, columns: slice, tree_offset: int
+    ) -> tuple[masks.Window, Tensor | None]:
         if (mask := self.atten_mask) is None or not mask.numel():
             return masks.Window(), None
         height, width, mode = length(rows), length(columns) + self._shared(), self.sparse_mode
         if mode == Sparse.TREE:
-            return masks.Window(), self._tree(mask, sequence, earlier, height, width)
+            return masks.Window(), self._tree(mask, sequence, tree_offset, height, width)
         left_padded = self.query_padding_size is not None or self.kv_padding_size is not None
         if (self._decodes and mask.shape[-2:] != _COMPRESSED) or (mode == Sparse.DEFAULT and left_padded):
             mode = Sparse.ALL
@@ -170,17 +175,48 @@ class Inference:
         return masks.window(mode, height, width, self.pre_tokens, self.next_tokens), hidden
 
     def _rounded(self, output: Tensor) -> Tensor:
+        """One sequence's result, by head, token and channel, quantised if the call asks for that."""
         if self.dequant_scale2 is not None:
             output = output * _number(self.dequant_scale2)
         if self.quant_scale2 is None:
             return output
-        scale, offset = (
-            0 if x is None else x.reshape(len(output) if x.numel() > 1 else 1, 1, -1)
-            for x in (self.quant_scale2, self.quant_offset2)
-        )
-        return narrow.encode(
-            output * scale + offset, "int8" if self.out_dtype is None else narrow.name_of(self.out_dtype)
-        )
+
+        def by_channel(x: Tensor) -> Tensor:
+            return x.reshape(len(output) if x.numel() > 1 else 1, 1, -1)
+
+        output = output * by_channel(self.quant_scale2)
+        if self.quant_offset2 is not None:
+            output = output + by_channel(self.quant_offset2)
+        return narrow.encode(output, "int8" if self.out_dtype is None else narrow.name_of(self.out_dtype))
+
+    def _problems(self) -> Iterator[tuple[int, slice, Attention]]:
+        """Each sequence that has queries and keys, with its batch and its rows in the query."""
+        keys, values, queries = self._quantised("key"), self._quantised("value"), self.queries
+        if self.query_rope is not None:
+            queries = torch.cat([queries, to_bnsd(self.query_rope, self.layout, self.num_heads)], -1)
+        tree_offset = 0
+        for sequence, (rows, columns) in enumerate(self._places()):
+            if length(rows) and length(columns) + self._shared():
+                batch = 0 if self.packed else sequence
+                key = self._read(keys, self.key_shared_prefix, sequence, columns)
+                if self.key_rope is not None:
+                    key = torch.cat([key, self._stored(self.key_rope).read(sequence, columns)], -1)
+                value = self._read(values, self.value_shared_prefix, sequence, columns)
+                window, hidden = self._masking(sequence, rows, columns, tree_offset)
+                problem = Attention(
+                    queries[batch, None, :, rows],
+                    key[None],
+                    value[None],
+                    self.scale * _number(self.dequant_scale1),
+                    window,
+                    hidden=hidden,
+                    bias=None if self.pse_shift is None else self._table(self.pse_shift, sequence, rows, columns),
+                    sink=self.learnable_sink,
+                    score_dtype=self.score_dtype,
+                    weight_scale=None if self.quant_scale1 is None else _number(self.quant_scale1),
+                )
+                yield batch, rows, problem
+            tree_offset += length(rows) ** 2
 
     def compute(self) -> tuple[Tensor, Tensor]:
         if self.atten_mask is not None and self.atten_mask.shape[-2:] == _COMPRESSED:
@@ -188,33 +224,11 @@ class Inference:
         output, lse = self.blank_results()
         if not (output.numel() and self.value.numel()):
             return output, lse
-        keys, values, queries = self._quantised("key"), self._quantised("value"), self.queries
-        if self.query_rope is not None:
-            queries = torch.cat([queries, to_bnsd(self.query_rope, self.layout, self.num_heads)], -1)
-        earlier = 0
-        for sequence, (rows, columns) in enumerate(self._places()):
-            place: Any = 0 if self.packed else sequence, slice(None), rows
-            if length(rows) and length(columns) + self._shared():
-                key = self._read(keys, self.key_shared_prefix, sequence, columns)
-                if self.key_rope is not None:
-                    key = torch.cat([key, self._stored(self.key_rope).read(sequence, columns)], -1)
-                value = self._read(values, self.value_shared_prefix, sequence, columns)
-                problem = Attention(
-                    queries[place][None],
-                    key[None],
-                    value[None],
-                    self.scale * _number(self.dequant_scale1),
-                    *self._masking(sequence, rows, columns, earlier),
-                    bias=None if self.pse_shift is None else self._table(self.pse_shift, sequence, rows, columns),
-                    sink=self.learnable_sink,
-                    score_dtype=self.score_dtype,
-                    weight_scale=None if self.quant_scale1 is None else _number(self.quant_scale1),
-                )
-                (attended,), (row_lse,) = problem.infer()
-                to_bnsd(output, self.output_layout, self.num_heads)[place] = self._rounded(attended)
-                if self.softmax_lse_flag:
-                    to_bnsd(lse, "TND" if self.packed else "BNSD", self.num_heads)[place] = row_lse
-            earlier += length(rows) ** 2
+        for batch, rows, problem in self._problems():
+            attended, row_lse = problem.infer()
+            to_bnsd(output, self.output_layout, self.num_heads)[batch, :, rows] = self._rounded(attended[0])
+            if self.softmax_lse_flag:
+                to_bnsd(lse, self.lse_layout, self.num_heads)[batch, :, rows] = row_lse[0]
         return output, lse
 
 

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import IntEnum
+from math import ceil
 
 from torch import Tensor
 
-from npu_emu import findings
 from npu_emu.ops.fused import narrow
 from npu_emu.ops.fused.attention.layouts import length, to_bnsd
-
-_FOUR_BITS = "int4", narrow.E2M1, narrow.E1M2
+from npu_emu.ops.fused.misuse import require_inside
 
 
 class Granularity(IntEnum):
+    """What shares one scale: the values of `key_antiquant_mode` and its like."""
+
     CHANNEL = 0
     TOKEN = 1
     HEAD = 2
@@ -26,7 +27,6 @@ class Granularity(IntEnum):
 
 @dataclass
 class Stored:
-    op: str
     tensor: Tensor
     layout: str
     heads: int
@@ -39,7 +39,7 @@ class Stored:
     granularity: int = Granularity.CHANNEL
 
     def __post_init__(self) -> None:
-        self.format = narrow.name_of(self.tensor.dtype if self.dtype is None else self.dtype).replace("int32", "int4")
+        self.format = narrow.format_of(self.tensor, self.dtype, quantised=False)
         if self.block_table is None:
             self.view = to_bnsd(self.tensor, self.layout, self.heads)
         elif self.tensor.dim() == 3:
@@ -55,17 +55,13 @@ class Stored:
     @property
     def head_size(self) -> int:
         stored = self.view.shape[3] * (self.view.shape[4] if self.view.dim() == 5 else 1)
-        return stored * (2 * self.tensor.element_size() if self.format in _FOUR_BITS else 1)
+        return stored * (2 * self.tensor.element_size() if self.format in narrow.FOUR_BITS else 1)
 
     def _gather(self, pages: Tensor, sequence: int, tokens: slice) -> Tensor:
-        assert self.block_table is not None
-        wanted = self.block_table[sequence, : -(-tokens.stop // pages.shape[2])].long()
-        if (outside := wanted[(wanted < 0) | (wanted >= len(pages))]).numel():
-            raise findings.gap(
-                f"npu::{self.op}",
-                f"block_table gives sequence {sequence} block {int(outside[0])} of a cache of {len(pages)}. "
-                "The chip does not check this and reads other memory, which is not emulated.",
-            )
+        if self.block_table is None:
+            raise ValueError("scales by page need a block_table")
+        wanted = self.block_table[sequence, : ceil(tokens.stop / pages.shape[2])].long()
+        require_inside(wanted, len(pages), f"Row {sequence} of block_table", f"a cache of {len(pages)} blocks")
         return pages[wanted].flatten(3).transpose(0, 1).flatten(1, 2)[:, tokens]
 
     def _parameter(self, x: Tensor, sequence: int, tokens: slice) -> Tensor:

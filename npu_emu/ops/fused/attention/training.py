@@ -16,8 +16,8 @@ from npu_emu.ops.fused.attention.masks import Sparse
 from npu_emu.ops.fused.precision import wide
 
 _COPIES = 8  # each statistic fills a 32-byte block
-_ALIBI_ROWS = 1024
-_ADD_THEN_SCALE, _SLOPES, _ROOT_SLOPES = 1, 2, 3
+_ALIBI_ROWS = 1024  # a longer sequence's ALiBi bias is given by this many last rows
+_ADD_THEN_SCALE, _SLOPES, _ROOT_SLOPES = 1, 2, 3  # values of `pse_type`
 
 
 class _Part(NamedTuple):
@@ -38,6 +38,8 @@ class _Part(NamedTuple):
 
 @dataclass(kw_only=True)
 class Training:
+    """The arguments, as `npu_fusion_attention_v2` and its gradient operator spell them."""
+
     op: str
     query: Tensor
     key: Tensor
@@ -133,7 +135,7 @@ class Training:
         if pse is None or self.pse_type >= _SLOPES:
             return None
         rows, columns = length(part.rows), length(part.columns)
-        if pse.dim() == 1:
+        if pse.dim() == 1:  # packed: a bias for each key, or else for each score
             if len(pse) == self.heads * _listed(self.actual_seq_kvlen)[-1]:
                 return pse[self.heads * part.columns.start :][: self.heads * columns].view(1, -1, 1, columns)
             return pse[part.first_score :][: self.heads * rows * columns].view(1, -1, rows, columns)
@@ -142,6 +144,7 @@ class Training:
         return pse[part.batches] if len(pse) > 1 else pse
 
     def _by_distance(self, part: _Part, shift: int) -> Tensor | None:
+        """ALiBi in a short form, as a bias for each distance between a query and a key."""
         if (pse := self.pse) is None or self._bias(pse, part) is not None:
             return None
         if self.pse_type >= _SLOPES:
@@ -149,7 +152,9 @@ class Training:
             table = -pse.view(-1, self.heads, 1) * (distance.sqrt() if self.pse_type == _ROOT_SLOPES else distance)
         else:
             table = pse[:, :, -1].flip(-1)
-        return table if len(table) == 1 else table[part.number, None] if self.packed else table[part.batches]
+        if len(table) == 1:
+            return table
+        return table[part.number, None] if self.packed else table[part.batches]
 
     def _problems(self) -> Iterator[tuple[_Part, Attention]]:
         query, key = self._as_query(self.query), self._as_key(self.key)

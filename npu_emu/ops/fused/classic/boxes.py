@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from npu_emu.ops.fused import facts
-from npu_emu.ops.fused.classic.forms import like_inputs, pulled_back
+from npu_emu.ops.fused.classic.forms import pulled_back
+from npu_emu.ops.fused.fakes import like_inputs
 from npu_emu.ops.fused.precision import rounded, widened
 from npu_emu.ops.fused.registry import fused
 
@@ -74,7 +74,7 @@ def iou(boxes: Tensor, truths: Tensor, mode: int) -> Tensor:
     """Each side of a box counts 0.01 longer. Chips before 950 take the boxes in float16."""
     modern = facts.has("npu_iou", "aclnn_kernel")
     first, second = ((each if modern else each.half()).t() for each in (boxes, truths))
-    box, truth = _pairs(first, second, False, True)
+    box, truth = _pairs(first, second, centred=False, crossed=True)
     result = _ratio(box.common(truth).area(_MARGIN if modern else 0), box.area(_MARGIN), truth.area(_MARGIN), mode)
     return rounded(result if modern else result.half(), boxes)
 
@@ -93,8 +93,9 @@ def distance_iou(boxes: Tensor, truths: Tensor, centred: bool, crossed: bool, mo
 
 
 @fused("_npu_ciou", gradients=_BOTH)
-def complete_iou_and_angle(boxes: Tensor, truths: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
-    centred, crossed, mode = settings[:3]
+def complete_iou_and_angle(
+    boxes: Tensor, truths: Tensor, centred: bool, crossed: bool, mode: int, atan_sub_flag: bool = False
+) -> tuple[Tensor, Tensor]:
     box, truth = _pairs(boxes, truths, centred, crossed)
     angle, truth_angle = ((each.sides[0] / (each.sides[1] + _TINY)).atan() for each in (box, truth))
     mismatch = (2 / math.pi * (truth_angle - angle)).square()
@@ -108,12 +109,21 @@ def complete_iou(*arguments: Any) -> Tensor:
     return complete_iou_and_angle(*arguments)[0]
 
 
-def _backward(forward: Callable[..., Tensor], grad: Tensor, boxes: Tensor, truths: Tensor, *rest: Any) -> Any:
-    return pulled_back(lambda *both: forward(*both, *rest[-3:]), grad, boxes, truths)
+@fused("npu_giou_backward", fake=like_inputs(1, 2))
+def generalised_iou_backward(grad: Tensor, boxes: Tensor, truths: Tensor, *settings: Any) -> tuple[Tensor, ...]:
+    return pulled_back(lambda *both: generalised_iou(*both, *settings), grad, boxes, truths)
 
 
-for _name, _forward in ("giou", generalised_iou), ("diou", distance_iou), ("ciou", complete_iou):
-    fused(f"npu_{_name}_backward", fake=like_inputs(1, 2))(partial(_backward, _forward))
+@fused("npu_diou_backward", fake=like_inputs(1, 2))
+def distance_iou_backward(grad: Tensor, boxes: Tensor, truths: Tensor, *settings: Any) -> tuple[Tensor, ...]:
+    return pulled_back(lambda *both: distance_iou(*both, *settings), grad, boxes, truths)
+
+
+@fused("npu_ciou_backward", fake=like_inputs(1, 2))
+def complete_iou_backward(
+    grad: Tensor, boxes: Tensor, truths: Tensor, atan_sub: Tensor | None, *settings: Any
+) -> tuple[Tensor, ...]:
+    return pulled_back(lambda *both: complete_iou(*both, *settings), grad, boxes, truths)
 
 
 def _listed(rows: Tensor) -> Boxes:
@@ -126,14 +136,16 @@ def encode(anchors: Tensor, truths: Tensor, *moments: float) -> Tensor:
     anchor, truth = _listed(anchors.half()), _listed(truths.half())
     sides = anchor.sides + 1
     deltas = torch.cat([(truth.centre - anchor.centre) / sides, ((truth.sides + 1) / sides).log()])
-    rows = [(row - mean) * (1 / std) for row, mean, std in zip(deltas, moments[:4], moments[4:], strict=True)]
+    means, stds = moments[:4], moments[4:]
+    rows = [(row - mean) * (1 / std) for row, mean, std in zip(deltas, means, stds, strict=True)]
     return rounded(torch.stack(rows, 1), anchors)
 
 
 @fused("npu_bounding_box_decode")
 def decode(anchors: Tensor, deltas: Tensor, *settings: Any) -> Tensor:
     """Sides count both end pixels."""
-    means, stds, (image, clip) = settings[:4], settings[4:8], settings[8:]
+    means, stds = settings[:4], settings[4:8]
+    image, clip = settings[8:]
     scaled = [row * std + mean for row, mean, std in zip(widened(deltas).t(), means, stds, strict=True)]
     shift, growth = torch.stack(scaled).chunk(2)
     anchor, limit = _listed(widened(anchors)), abs(math.log(clip))
@@ -154,4 +166,4 @@ def anchor_response_flags(truths: Tensor, grid: Sequence[int], stride: Sequence[
 
 def overlaps(boxes: Tensor, others: Tensor) -> Tensor:
     """The plain intersection over union of boxes given as rows of corners, with a row for each of `others`."""
-    return _plain(*_pairs(boxes.t(), others.t(), False, True), 0)
+    return _plain(*_pairs(boxes.t(), others.t(), centred=False, crossed=True), mode=0)

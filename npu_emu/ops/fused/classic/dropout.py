@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_emu.core import operators
-from npu_emu.native import library
 from npu_emu.ops.fused.attention.dropout import Dropout, bytes_for, draw, next_seed_and_offset
 from npu_emu.ops.fused.precision import rounded, widened
 from npu_emu.ops.fused.registry import Backward, fused
@@ -36,6 +34,8 @@ def by_bits(x: Tensor, mask: Tensor, p: float) -> Tensor:
 
 
 def _through(operator: str) -> Backward:
+    """Backward must use the mask that forward drew, so it cannot run the kernel again."""
+
     def backward(incoming: Sequence[Tensor], named: Mapping[str, Any], results: Sequence[Tensor]) -> dict[str, Tensor]:
         return {"input": getattr(torch.ops.npu, operator)(incoming[0], results[1], named["p"])}
 
@@ -78,13 +78,11 @@ def _if_training(x: Tensor, p: float, train: bool) -> Tensor:
     return torch.ops.npu._dropout_with_byte_mask(x, p)[0] if train and p and x.numel() else x
 
 
-library.permanent_library("npu", "FRAGMENT").impl("dropout_with_byte_mask", operators.IMPLICIT, _if_training)
-
-
 @fused("npu_dropout_with_add_softmax_backward")
-def softmax_backward(grad: Tensor, mask: Tensor, softmax: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+def softmax_backward(
+    grad: Tensor, mask: Tensor, softmax: Tensor, alpha: float, p: float, dim: int
+) -> tuple[Tensor, Tensor]:
     """As in torch_npu, the second result is `grad` itself, which is not the true gradient of `x1`."""
-    alpha, p, dim = settings
     weighted = by_bytes(widened(grad), mask, p) * softmax
     total = weighted - weighted.sum(dim, keepdim=True) * softmax
     return rounded(total * alpha, softmax), grad.clone()

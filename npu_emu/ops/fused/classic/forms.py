@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,13 +29,3 @@ def pulled_back(forward: Callable[..., Tensor], incoming: Tensor, *inputs: Tenso
         result = forward(*leaves)
         found = torch.autograd.grad(result, leaves, incoming.reshape(result.shape).to(result.dtype))
     return tuple(rounded(each, like).clone() for each, like in zip(found, inputs, strict=True))
-
-
-def like_inputs(*positions: int) -> Callable[..., Any]:
-    """A fake kernel whose results are shaped like the arguments at `positions`."""
-
-    def fake(*arguments: Any) -> Tensor | Sequence[Tensor]:
-        results = tuple(arguments[position].new_empty(arguments[position].shape) for position in positions)
-        return results if len(results) > 1 else results[0]
-
-    return fake

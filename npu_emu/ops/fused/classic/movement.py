@@ -11,34 +11,31 @@ from torch.nn import functional
 
 from npu_emu.ops.fused import facts
 from npu_emu.ops.fused.classic.forms import add_out_form
+from npu_emu.ops.fused.precision import copied
 from npu_emu.ops.fused.registry import fused
-
-
-def _copied(view: Tensor) -> Tensor:
-    return view.clone(memory_format=torch.contiguous_format)
 
 
 @fused("npu_transpose")
 def transpose(x: Tensor, perm: Sequence[int], require_contiguous: bool) -> Tensor:
-    return _copied(x.permute(*perm))
+    return copied(x.permute(list(perm)))
 
 
 @fused("npu_reshape")
 def reshape(x: Tensor, shape: Sequence[int], can_refresh: bool) -> Tensor:
     """`can_refresh`, which leaves the chip's result unwritten, is not emulated."""
-    return _copied(x.reshape(shape))
+    return copied(x.reshape(shape))
 
 
 @fused("npu_broadcast")
 def broadcast(x: Tensor, size: Sequence[int]) -> Tensor:
-    return _copied(x.expand(size))
+    return copied(x.expand(size))
 
 
 @fused("npu_slice")
 def slice_(x: Tensor, offsets: Sequence[int], size: Sequence[int]) -> Tensor:
     for axis, (offset, length) in enumerate(zip(offsets, size, strict=True)):
         x = x.narrow(axis, offset, length)
-    return _copied(x)
+    return copied(x)
 
 
 @fused("npu_pad")
@@ -50,6 +47,7 @@ def pad(x: Tensor, paddings: Sequence[int]) -> Tensor:
 
 
 def _stepped(x: Tensor, axis: int, steps: slice) -> Tensor:
+    """torch's own slices take no negative step."""
     chosen = range(x.shape[axis])[steps]
     return x.index_select(axis, torch.arange(len(chosen), device=x.device) * chosen.step + chosen.start)
 
@@ -57,25 +55,27 @@ def _stepped(x: Tensor, axis: int, steps: slice) -> Tensor:
 @fused("npu_indexing")
 def indexing(x: Tensor, begin: Sequence[int], end: Sequence[int], strides: Sequence[int], *masks: int) -> Tensor:
     """TensorFlow's strided slice."""
-    entries = [[mask >> position & 1 for mask in masks] for position in range(len(begin))]
-    named_axes = sum(not (ellipsis or new) for _, _, ellipsis, new, _ in entries)
-    axis, skipped = 0, x.dim() - named_axes
+    entries = [[(mask >> position) & 1 for mask in masks] for position in range(len(begin))]
+    skipped = x.dim() - sum(not (ellipsis or new) for _, _, ellipsis, new, _ in entries)  # by an ellipsis
+    axis = 0
     for first, last, step, flags in zip(begin, end, strides, entries, strict=True):
         from_start, to_end, ellipsis, new, shrink = flags
         if ellipsis:
             axis += skipped
         elif new:
-            x, axis = x.unsqueeze(axis), axis + 1
+            x = x.unsqueeze(axis)
+            axis += 1
         elif shrink:
             x = x.select(axis, first)
         else:
-            x, axis = _stepped(x, axis, slice(None if from_start else first, None if to_end else last, step)), axis + 1
-    return _copied(x)
+            x = _stepped(x, axis, slice(None if from_start else first, None if to_end else last, step))
+            axis += 1
+    return copied(x)
 
 
 @fused("npu_confusion_transpose", gradients=["input"])
 def confusion_transpose(x: Tensor, perm: Sequence[int], shape: Sequence[int], transpose_first: bool) -> Tensor:
-    return _copied(x.permute(*perm).reshape(shape) if transpose_first else x.reshape(shape).permute(*perm))
+    return copied(x.permute(list(perm)).reshape(shape) if transpose_first else x.reshape(shape).permute(list(perm)))
 
 
 @fused("npu_sort_v2")
@@ -121,7 +121,7 @@ def masked_fill_range(x: Tensor, start: Tensor, end: Tensor, value: Tensor, axis
     axis %= x.dim()
     positions = torch.arange(x.shape[axis], device=x.device)
     shape = [size if each == axis else 1 for each, size in enumerate(x.shape)]
-    result = _copied(x)
+    result = copied(x)
     for first, last, filler in zip(start, end, value, strict=True):
         inside = (positions >= first[:, None]) & (positions < last[:, None])
         mask = inside.view(-1, *shape[1:]) if 0 < axis == x.dim() - 1 else inside.any(0).view(shape)

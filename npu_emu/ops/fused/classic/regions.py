@@ -11,7 +11,8 @@ from torch import Tensor
 
 from npu_emu.ops.fused.classic.boxes import overlaps
 from npu_emu.ops.fused.classic.forms import pulled_back
-from npu_emu.ops.fused.precision import rounded, widened
+from npu_emu.ops.fused.misuse import require_inside
+from npu_emu.ops.fused.precision import copied, rounded, widened
 from npu_emu.ops.fused.registry import fused
 
 _END_PIXEL_INCLUDED, _PIXEL_CENTRES = 1, 2  # values of `roi_end_mode`
@@ -20,7 +21,11 @@ _END_PIXEL_INCLUDED, _PIXEL_CENTRES = 1, 2  # values of `roi_end_mode`
 def _bin_weights(start: float, end: float, bins: int, size: int, scale: float, samples: int, mode: int) -> Tensor:
     """How much each pixel along one axis adds to each bin, as the mean of evenly spread linear samples."""
     length = (end - start + (mode == _END_PIXEL_INCLUDED)) * scale
-    start, length = (start * scale - 0.5, length) if mode >= _PIXEL_CENTRES else (start * scale, max(length, 1))
+    start *= scale
+    if mode >= _PIXEL_CENTRES:
+        start -= 0.5
+    else:
+        length = max(length, 1)
     count = samples if samples > 0 else max(math.ceil(length / bins), 1)
     points = start + (torch.arange(bins * count, dtype=torch.float64)[:, None] + 0.5) * length / (bins * count)
     weights = (1 - (points.clamp(0, size - 1) - torch.arange(size)).abs()).clamp(min=0)
@@ -33,6 +38,7 @@ def _fake_align(x: Tensor, rois: Tensor, scale: float, height: int, width: int, 
 
 @fused("npu_roi_align", fake=_fake_align)
 def roi_align(x: Tensor, rois: Tensor, scale: float, height: int, width: int, samples: int, mode: int) -> Tensor:
+    require_inside(rois[:, 0], len(x), "The first column of rois", f"a batch of {len(x)}")
     features, pooled = widened(x), []
     for image, left, top, right, bottom in rois.tolist():
         rows = _bin_weights(top, bottom, height, x.shape[2], scale, samples, mode).to(features.dtype)
@@ -42,10 +48,19 @@ def roi_align(x: Tensor, rois: Tensor, scale: float, height: int, width: int, sa
 
 
 @fused("npu_roi_alignbk", fake=lambda grad, rois, shape, *_: grad.new_empty(shape))
-def roi_align_backward(grad: Tensor, rois: Tensor, shape: Sequence[int], *settings: Any) -> Tensor:
+def roi_align_backward(
+    grad: Tensor,
+    rois: Tensor,
+    shape: Sequence[int],
+    width: int,
+    height: int,
+    scale: float,
+    samples: int,
+    end_mode: int | None,
+) -> Tensor:
     """Without a `roi_end_mode` a region includes its end pixel."""
-    width, height, scale, samples, mode = settings
-    mode, zeros = _END_PIXEL_INCLUDED if mode is None else mode, grad.new_zeros(shape)
+    mode = _END_PIXEL_INCLUDED if end_mode is None else end_mode
+    zeros = grad.new_zeros(shape)
     if not len(rois):
         return zeros
     return pulled_back(lambda x: roi_align(x, rois, scale, height, width, samples, mode), grad, zeros)[0]
@@ -67,8 +82,7 @@ def _fake_masked(x: Tensor, _: float) -> tuple[Tensor, Tensor, Tensor]:
 @fused("npu_nms_with_mask", fake=_fake_masked)
 def nms_with_mask(x: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor]:
     """The boxes must come sorted by score."""
-    scored = x[:, :5].clone(memory_format=torch.contiguous_format)
-    return scored, torch.arange(len(x), dtype=torch.int32), _survivors(x[:, :4], threshold).byte()
+    return copied(x[:, :5]), torch.arange(len(x), dtype=torch.int32), _survivors(x[:, :4], threshold).byte()
 
 
 def _fake_selected(boxes: Tensor, scores: Tensor, most: int, *_: Any) -> tuple[Tensor, Tensor]:
@@ -93,14 +107,16 @@ def _centred(boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 @fused("npu_rotated_box_encode")
 def encode_rotated(anchors: Tensor, truths: Tensor, weight: Tensor) -> Tensor:
-    (centre, sides, slope), wanted = _centred(anchors), _centred(truths)
-    deltas = torch.cat([(wanted[0] - centre) / sides, (wanted[1] / sides).log(), wanted[2] - slope], 1)
+    centre, sides, slope = _centred(anchors)
+    true_centre, true_sides, true_slope = _centred(truths)
+    deltas = torch.cat([(true_centre - centre) / sides, (true_sides / sides).log(), true_slope - slope], 1)
     return rounded(deltas * weight[:, None], anchors)
 
 
 @fused("npu_rotated_box_decode")
 def decode_rotated(anchors: Tensor, deltas: Tensor, weight: Tensor) -> Tensor:
-    (centre, sides, slope), (shift, growth, turn) = _centred(anchors), (widened(deltas) / weight[:, None]).split(2, 1)
+    centre, sides, slope = _centred(anchors)
+    shift, growth, turn = (widened(deltas) / weight[:, None]).split(2, 1)
     centre, reach = centre + shift * sides, sides * growth.exp() / 2
     return rounded(torch.cat([centre - reach, centre + reach, (slope + turn).atan().rad2deg()], 1), anchors)
 
@@ -122,6 +138,7 @@ def _cross(left: Tensor, right: Tensor) -> Tensor:
 def _swept(own: Tensor, other: Tensor) -> Tensor:
     """What the parts of one outline's edges inside the other add to the shoelace formula."""
     edges, walls = (each.roll(-1, -1) - each for each in (own, other))
+    # Along each edge, from 0 to 1: how far inside each wall it starts, how fast that changes, and where it crosses.
     depth = _cross(walls[..., None, :], own[..., None] - other[..., None, :])
     rate = _cross(walls[..., None, :], edges[..., None])
     crossing = -depth / rate.where(rate != 0, 1e-300)
@@ -133,7 +150,8 @@ _NUDGE = 1e-8 + 2.7e-8j  # moves one box of each pair, so that no two edges lie 
 
 
 def _shared_areas(boxes: Tensor, queries: Tensor, by_corners: bool) -> tuple[Tensor, Tensor, Tensor]:
-    (own, area), (other, other_area) = _outline(boxes[:, :, None], by_corners), _outline(queries[:, None], by_corners)
+    own, area = _outline(boxes[:, :, None], by_corners)
+    other, other_area = _outline(queries[:, None], by_corners)
     own, other = own - own[..., :1], other - own[..., :1] + _NUDGE
     return (_swept(own, other) + _swept(other, own)).clamp(min=0), area, other_area
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npu_emu.ops.fused.classic.forms import like_inputs, pulled_back
+from npu_emu.ops.fused.classic.forms import pulled_back
+from npu_emu.ops.fused.fakes import like_inputs
 from npu_emu.ops.fused.precision import rounded, widened
 from npu_emu.ops.fused.registry import fused
 
@@ -59,8 +60,9 @@ def _layer_norm_backward(dy: Tensor, total: Tensor, gamma: Tensor, mean: Tensor,
 
 
 @fused("npu_add_layer_norm_backward")
-def add_layer_norm_backward(dy: Tensor | None, x1: Tensor, x2: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    rstd, mean, gamma, dsum = rest
+def add_layer_norm_backward(
+    dy: Tensor | None, x1: Tensor, x2: Tensor, rstd: Tensor, mean: Tensor, gamma: Tensor, dsum: Tensor | None
+) -> tuple[Tensor, ...]:
     incoming = torch.zeros_like(x1) if dy is None else dy
     dx, dgamma, dbeta = _layer_norm_backward(incoming, widened(x1) + x2, gamma, mean, rstd)
     dx = rounded(dx if dsum is None else dx + dsum, x1)
@@ -68,14 +70,16 @@ def add_layer_norm_backward(dy: Tensor | None, x1: Tensor, x2: Tensor, *rest: An
 
 
 @fused("npu_deep_norm_backward")
-def deep_norm_backward(dy: Tensor, x: Tensor, gx: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    gamma, mean, rstd, alpha = rest
+def deep_norm_backward(
+    dy: Tensor, x: Tensor, gx: Tensor, gamma: Tensor, mean: Tensor, rstd: Tensor, alpha: float
+) -> tuple[Tensor, ...]:
     dgx, dgamma, dbeta = _layer_norm_backward(dy, widened(x) * alpha + gx, gamma, mean, rstd)
     return rounded(dgx * alpha, x), rounded(dgx, gx), dbeta, dgamma
 
 
-def _group_norm_swish(x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings: Any) -> Triple:
-    groups, eps, slope = settings
+def _group_norm_swish(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float, slope: float
+) -> Triple:
     unit, mean, rstd = _standardised(widened(x).reshape(len(x), groups, -1), 1, eps)
     y = _affine(unit.view(x.shape), weight, bias, [-1, *[1] * (x.dim() - 2)])
     return rounded(y * (y * slope).sigmoid(), x), rounded(mean[..., 0], x), rounded(rstd[..., 0], x)
@@ -87,7 +91,9 @@ def group_norm_silu(x: Tensor, weight: Tensor | None, bias: Tensor | None, group
 
 
 @fused("npu_group_norm_swish", gradients=["input", "weight", "bias"])
-def group_norm_swish(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: Any, slope: Any) -> Triple:
+def group_norm_swish(
+    x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float | None, slope: float | None
+) -> Triple:
     return _group_norm_swish(x, weight, bias, groups, 1e-5 if eps is None else eps, 1.0 if slope is None else slope)
 
 
@@ -99,9 +105,17 @@ def batch_norm_reduce(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
 
 
 @fused("batch_norm_gather_stats_update")
-def batch_norm_gather_stats_update(_: Tensor, sums: Tensor, squares: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def batch_norm_gather_stats_update(
+    _: Tensor,
+    sums: Tensor,
+    squares: Tensor,
+    running_mean: Tensor | None,
+    running_variance: Tensor | None,
+    momentum: float,
+    eps: float,
+    counts: Tensor,
+) -> tuple[Tensor, Tensor]:
     """The running variance is the unbiased one."""
-    running_mean, running_variance, momentum, eps, counts = rest
     count = counts.sum()
     mean = widened(sums).sum(0) / count
     variance = widened(squares).sum(0) / count - mean.square()
@@ -117,8 +131,8 @@ def renorm_backward(grad: Tensor, x: Tensor, p: float, dim: int, maxnorm: float)
 
 
 def _soft_loss_backward(incoming: Sequence[Tensor], named: Any, _: Any) -> dict[str, Tensor]:
-    (name, logits), (_, labels) = named.items()
-    return {name: torch.ops.npu.npu_softmax_cross_entropy_with_logits_backward(incoming[0], logits, labels)}
+    backward = torch.ops.npu.npu_softmax_cross_entropy_with_logits_backward
+    return {"input": backward(incoming[0], named["input"], named["labels"])}
 
 
 @fused("npu_softmax_cross_entropy_with_logits", gradients=["input"], backward=_soft_loss_backward)
