@@ -62,3 +62,10 @@ def real_torch_npu() -> str | None:
         if spec and spec.origin and not spec.origin.startswith(_SHIM):
             return spec.origin
     return None
+
+
+def check_no_real_torch_npu() -> None:
+    from npu_emu.errors import ConfigError
+
+    if real := real_torch_npu():
+        raise ConfigError(f"A real torch_npu is installed at {real}, so npu-emu stays off.")

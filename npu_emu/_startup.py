@@ -92,8 +92,7 @@ def _check_autograd_is_unused() -> None:
 
 def _open(soc: Soc, plugins: tuple[object, ...] = ()) -> Session:
     profile = manager.catalog(plugins).load(soc)
-    if real := _finder.real_torch_npu():
-        raise ConfigError(f"A real torch_npu is installed at {real}, so npu-emu stays off.")
+    _finder.check_no_real_torch_npu()
     from npu_emu.core.session import Session
 
     session = Session(profile, plugins)

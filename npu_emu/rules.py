@@ -221,6 +221,11 @@ class Check:
     plugin: str | None = None
     """Filled in by the core."""
 
+    def __post_init__(self) -> None:
+        for argument, usual in (self.when_outside or {}).items():
+            if isinstance(usual, str) or not isinstance(usual, Collection):
+                raise TypeError(f"when_outside[{argument!r}] must list dtypes or memory formats, but is {usual!r}")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Arithmetic:

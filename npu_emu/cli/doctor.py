@@ -13,7 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from importlib import metadata
 
-from npu_emu import manager
+from npu_emu import _finder, manager
 from npu_emu.cli.output import console
 from npu_emu.config import Settings
 from npu_emu.errors import BuildError, ConfigError, PluginError
@@ -38,7 +38,7 @@ def _torch() -> str:
 
 
 def _no_rival() -> str:
-    chips.check_no_real_torch_npu()
+    _finder.check_no_real_torch_npu()
     return "no real one is installed"
 
 

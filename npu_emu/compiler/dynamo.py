@@ -103,7 +103,7 @@ def _teach_functions() -> None:
     trace_rules.clear_lru_cache()
     torch_variables.constant_fold_functions.update(dict.fromkeys(_CONSTANT + _GUARDED))  # type: ignore[attr-defined]
     torch_variables.constant_fold_functions_need_guards.update(dict.fromkeys(_GUARDED))  # type: ignore[attr-defined]
-    for asks_the_profile in (patches.modules._foreach_devices, amp.get_amp_supported_dtype):
+    for asks_the_profile in (patches.modules.foreach_devices, amp.get_amp_supported_dtype):
         torch.compiler.assume_constant_result(asks_the_profile)
     utils.common_constant_types.add(devices.DeviceProperties)
     handlers = _InGraph._get_handlers()

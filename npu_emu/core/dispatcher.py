@@ -19,6 +19,8 @@ from npu_emu.errors import NotEmulatedError, PluginError, ProfileError, did_you_
 from npu_emu.native import library
 from npu_emu.rules import ByShape, Call, Check, Kernel, Operator, Refusal, Rule, merge
 
+__tracebackhide__ = True  # pytest then ends a refusal's traceback at the user's call
+
 _Result = TypeVar("_Result")
 
 EntryId = tuple[str, str]
@@ -102,7 +104,10 @@ def applies(check: Check, call: Call) -> bool:
 
 def _judge(name: str, check: Check, call: Call) -> Kernel | None:
     try:
-        return check.judge(replace(call, _evidence=check))
+        kernel = check.judge(replace(call, _evidence=check))
+        if not (kernel is None or callable(kernel)):
+            raise TypeError(f"it must return a kernel or None, not {kernel!r}")
+        return kernel
     except (Refusal, NotEmulatedError):
         raise
     except Exception as error:
@@ -257,9 +262,8 @@ def check_operator_names(session: Session) -> None:
     """A profile is loaded without torch, so its operators are checked only now."""
     for key in ("native_operators", "fallback_operators", "host_operators"):
         for name in getattr(session.profile, key):
-            full = name if "::" in name else f"aten::{name}"
-            if full.startswith("aten::") and full not in operators.aten_names():
-                hint = did_you_mean(full, operators.aten_names())
+            if name.startswith("aten::") and name not in operators.aten_names():
+                hint = did_you_mean(name, operators.aten_names())
                 raise ProfileError(f"{session.profile.file}: key {key!r}: no overload is named {name!r}.{hint}")
 
 

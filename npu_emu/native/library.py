@@ -12,6 +12,8 @@ import torch
 from npu_emu.errors import BuildError
 from npu_emu.native import build
 
+__tracebackhide__ = True  # for pytest
+
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 
 _handlers: dict[str, Callable[..., Any]] = {}

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from npu_emu import _finder, manager
 from npu_emu.config import Settings
-from npu_emu.errors import ConfigError
 from npu_emu.soc import loader
 from npu_emu.soc.profile import Profile
 
@@ -62,12 +61,7 @@ def covered_by(name: str) -> ChipTest:
     return lambda profile: (profile.file, profile.device_name) == (wanted.file, wanted.device_name)
 
 
-def check_no_real_torch_npu() -> None:
-    if real := _finder.real_torch_npu():
-        raise ConfigError(f"A real torch_npu is installed at {real}, so npu-emu stays off.")
-
-
 def check_environment() -> None:
     """Raise now what would stop the emulator in every process of a run."""
     Settings.from_environment()
-    check_no_real_torch_npu()
+    _finder.check_no_real_torch_npu()

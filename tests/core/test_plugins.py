@@ -105,6 +105,8 @@ def test_a_plugin_adds_a_chip(tmp_path):
         ({"npu_fallback_policy": lambda: 1 / 0}, "'mine' failed in npu_fallback_policy: ZeroDivisionError"),
         ({"npu_fallback_policy": lambda: "cpu"}, "'mine' failed.*must return a Rule"),
         (checking(lambda call: 1 / 0), "'mine' failed in its check 'c'"),
+        (checking(lambda call: "cpu"), "'mine' failed in its check 'c'.*a kernel or None"),
+        ({"npu_op_constraints": lambda: Check(print, when_outside={"self": torch.half})}, "'mine' failed.*must list"),
         ({"npu_fallback_polcy": lambda: None}, "'mine' implements.*Did you mean 'npu_fallback_policy'"),
         ({"npu_guard": lambda: GuardRule(device_count=2.0)}, "'mine' failed.*device_count must be a whole number"),
         ({"npu_guard": lambda: GuardRule(priorities=["high"])}, "'mine' failed.*priorities must be"),

@@ -65,7 +65,7 @@ def npu(self: nn.Module, device: int | None = None) -> nn.Module:
     return self._apply(lambda tensor: tensor.to(target))
 
 
-def _foreach_devices(original: Callable[[], list[str]]) -> list[str]:
+def foreach_devices(original: Callable[[], list[str]]) -> list[str]:
     """Optimisers default to their foreach form on some chips only. Asking which chip this is starts the device."""
     if not devices.is_available():
         return original()
@@ -81,4 +81,4 @@ def install() -> None:
     vars(nn.functional).update(dropout_with_byte_mask=contrib.dropout_with_byte_mask)
     # A lazy module's parameters refuse every method that is not listed.
     nn.parameter.UninitializedTensorMixin._allowed_methods.append(Tensor.npu)  # type: ignore[attr-defined]
-    around(sys.modules["torch.optim.optimizer"], "_get_foreach_kernels_supported_devices", _foreach_devices)
+    around(sys.modules["torch.optim.optimizer"], "_get_foreach_kernels_supported_devices", foreach_devices)
