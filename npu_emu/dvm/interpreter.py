@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -26,14 +26,45 @@ _HOST = torch.device("cpu")
 _UNDIVIDED = Plan(grid={}, blocks={}, tiles={})
 
 
-def _open(buffers: Sequence[Tensor], places: Sequence[Place]) -> list[Tensor]:
-    return [
-        buffers[buffer].as_strided(shape, strides, buffers[buffer].storage_offset() + offset if offset else None)
-        for buffer, shape, strides, offset in places
-    ]
+_Window = Place | int
+"""A view of a buffer, or the number of a buffer whose tensor is that view already."""
 
 
-def _window(walk: Walk, box: Sequence[range]) -> Place:
+def _open(buffers: Sequence[Tensor], windows: Sequence[_Window]) -> list[Tensor]:
+    tensors = []
+    for window in windows:
+        if isinstance(window, int):
+            tensors.append(buffers[window])
+            continue
+        number, shape, strides, offset = window
+        buffer = buffers[number]
+        tensors.append(buffer.as_strided(shape, strides, buffer.storage_offset() + offset if offset else None))
+    return tensors
+
+
+class _Setting:
+    """What all the stages of a schedule share."""
+
+    def __init__(self, graph: Graph, schedule: Schedule, buffer: int) -> None:
+        self.saturates, self.buffer = graph.dialect.saturates, buffer
+        self._layouts = [(load.shape, load.detail.strides) for load in graph.loads]
+        self._layouts += [(store.shape, None) for store in graph.stores]
+        self._layouts += [(shape, None) for shape, _ in schedule.workspace]
+        # The tensor of a `view_store` may have any layout, and that of one element any rank.
+        self._unknown = {len(graph.loads) + store.detail.position for store in graph.stores if store.detail.strides}
+        self._unknown |= {number for number, (shape, _) in enumerate(self._layouts) if prod(shape) == 1}
+
+    def windows(self, places: Iterable[Place]) -> list[_Window]:
+        return [place.buffer if self._is_whole(place) else place for place in places]
+
+    def _is_whole(self, place: Place) -> bool:
+        shape, strides = self._layouts[place.buffer]
+        if place.buffer in self._unknown or place.offset or place.shape != shape:
+            return False
+        return ir.same_walk(shape, place.strides, strides or ir.dense_strides(shape))
+
+
+def _part(walk: Walk, box: Sequence[range]) -> Place:
     """The part of a box that a load or a store touches."""
     pairs = list(zip(box, walk.strides, strict=True))
     lengths = tuple(len(stretch) if stride else 1 for stretch, stride in pairs)
@@ -42,39 +73,43 @@ def _window(walk: Walk, box: Sequence[range]) -> Place:
 
 
 class _WholeStage:
-    def __init__(self, whole: Whole, saturates: bool) -> None:
-        self._whole = whole
-        work = whole.work
-        self._function = work.function if isinstance(work, Shortcut) else arithmetic.function(work, saturates)
+    def __init__(self, whole: Whole, setting: _Setting) -> None:
+        self._work = work = whole.work
+        self._function = work.function if isinstance(work, Shortcut) else arithmetic.function(work, setting.saturates)
+        self._operands, self._results = setting.windows(whole.operands), setting.windows(whole.results)
 
     def run(self, buffers: Sequence[Tensor], scalars: Sequence[float]) -> None:
-        results = _open(buffers, self._whole.results)
-        self._function(*_open(buffers, self._whole.operands), out=results[0] if len(results) == 1 else results)
+        results = _open(buffers, self._results)
+        self._function(*_open(buffers, self._operands), out=results[0] if len(results) == 1 else results)
 
     def __str__(self) -> str:
-        value = self._whole.work
+        value = self._work
         assert isinstance(value, ir.Value)  # a shortcut is never shown
         return ir.block("aic()" if value.op in ir.MATMULS else "aiv()", [value.definition()])
 
 
 class _Batch(NamedTuple):
-    windows: list[Place]
+    windows: list[_Window]
     lengths: Shape
     first: bool
     """Whether it is the first to reach its results of a reduction."""
 
 
+def _batch(nest: Nest, box: Sequence[range], setting: _Setting) -> _Batch:
+    first = not any(stretch.start for stretch, axis in zip(box, nest.axes, strict=True) if axis.reduced)
+    return _Batch(setting.windows(_part(walk, box) for walk in nest.walks), tuple(map(len, box)), first)
+
+
 class _LoopStage:
-    def __init__(self, nest: Nest, plan: Plan, saturates: bool) -> None:
+    def __init__(self, nest: Nest, plan: Plan, setting: _Setting) -> None:
         self.nest, self.plan = nest, plan
         self.skipped = coverage.skipped(nest.axes, plan)
-        self._routine = Routine(nest, saturates)
         boxes = [] if self.skipped else coverage.batches(nest.axes, plan, BATCH * torch.get_num_threads())
-        self._batches = [self._batch(box) for box in boxes]
-
-    def _batch(self, box: Sequence[range]) -> _Batch:
-        first = not any(stretch.start for stretch, axis in zip(box, self.nest.axes, strict=True) if axis.reduced)
-        return _Batch([_window(walk, box) for walk in self.nest.walks], tuple(map(len, box)), first)
+        if len(boxes) == 1:  # on the tensors' own dimensions, most of them need no view
+            nest = Nest(nest.loop, setting.buffer, merges=False)
+            boxes = [tuple(range(axis.length) for axis in nest.axes)]
+        self._routine = Routine(nest, setting.saturates)
+        self._batches = [_batch(nest, box, setting) for box in boxes]
 
     def run(self, buffers: Sequence[Tensor], scalars: Sequence[float]) -> None:
         if self.skipped:
@@ -88,7 +123,7 @@ class _LoopStage:
         message = f"Plugin {plan.plugin!r} gave a plan that skips {self.skipped} elements."
         findings.report("error", ir.OP, f"{message} The axes are {coverage.describe(nest.question)}.")
         everything = [range(axis.length) for axis in nest.axes]
-        wholes = _open(buffers, [_window(walk, everything) for walk in nest.walks])
+        wholes = _open(buffers, [_part(walk, everything) for walk in nest.walks])
         for whole in wholes[loads:]:
             whole.fill_(arithmetic.poison(whole.dtype))
         taken = [[index for stretch in coverage.covered(axis, plan) for index in stretch] for axis in nest.axes]
@@ -133,18 +168,19 @@ class _EmptyStage:
 _Stage = _WholeStage | _LoopStage | _EmptyStage
 
 
-def _prepare(stage: Loop | Whole, buffer: int, plan_for: Callable[[LoopNest], Plan], saturates: bool) -> _Stage:
+def _stage(stage: Loop | Whole, setting: _Setting, plan_for: Callable[[LoopNest], Plan]) -> _Stage:
     if isinstance(stage, Whole):
-        return _WholeStage(stage, saturates)
+        return _WholeStage(stage, setting)
     if 0 in stage.shape:
         return _EmptyStage(stage)
-    nest = Nest(stage, buffer)
-    return _LoopStage(nest, plan_for(nest.question), saturates)
+    nest = Nest(stage, setting.buffer)
+    return _LoopStage(nest, plan_for(nest.question), setting)
 
 
 def _snapshot(tensor: Tensor) -> Tensor:
-    """A copy of the stretch of memory that a tensor spans."""
-    return tensor.as_strided([ir.extent(tensor.shape, tensor.stride())], [1]).clone()
+    """The same view of a copy of the memory that a tensor spans."""
+    span = tensor.as_strided([ir.extent(tensor.shape, tensor.stride())], [1])
+    return span.clone().as_strided(tensor.shape, tensor.stride())
 
 
 class Program:
@@ -154,21 +190,25 @@ class Program:
         """`plan_for` must give plans that have passed `coverage.check`."""
         self.graph = graph
         self.results = [(store.shape, DTYPES[store.dtype]) for store in graph.stores]
-        schedule, saturates = Schedule(graph, {}), graph.dialect.saturates
-        self._planned = self._stages = [_prepare(stage, buffer, plan_for, saturates) for stage in schedule.stages]
+        self._prepare(Schedule(graph, {}), buffer, plan_for)
+        self._planned = self._stages
         loops = [stage for stage in self._planned if isinstance(stage, _LoopStage)]
         self.launches = [(loop.nest.question, loop.plan) for loop in loops]
         # Plans that take each element once give the same values however they cut, so the host may then cut otherwise.
-        if not (saturates or any(loop.skipped for loop in loops)) and (shortcuts := idioms.across_stages(graph)):
-            schedule = Schedule(graph, shortcuts)
-            self._stages = [_prepare(stage, buffer, lambda _: _UNDIVIDED, saturates) for stage in schedule.stages]
-        self._workspace = [(prod(shape), DTYPES[dtype]) for shape, dtype in schedule.workspace]
+        exact = not graph.dialect.saturates and not any(loop.skipped for loop in loops)
+        if exact and (shortcuts := idioms.across_stages(graph)):
+            self._prepare(Schedule(graph, shortcuts), buffer, lambda _: _UNDIVIDED)
+
+    def _prepare(self, schedule: Schedule, buffer: int, plan_for: Callable[[LoopNest], Plan]) -> None:
+        setting = _Setting(self.graph, schedule, buffer)
+        self._stages = [_stage(stage, setting, plan_for) for stage in schedule.stages]
+        self._workspace = [(shape, DTYPES[dtype]) for shape, dtype in schedule.workspace]
 
     def run(self, inputs: list[Tensor], outputs: list[Tensor], scalars: Sequence[float]) -> None:
-        """Fill outputs that were made for this call. Only where each tensor starts in its storage matters."""
+        """Fill outputs that were made for this call. Each tensor has the shape of its load or its store."""
         buffers = inputs + outputs
-        for size, dtype in self._workspace:
-            buffers.append(torch.empty(size, dtype=dtype, device=_HOST))
+        for shape, dtype in self._workspace:
+            buffers.append(torch.empty(shape, dtype=dtype, device=_HOST))
         for stage in self._stages:
             stage.run(buffers, scalars)
 

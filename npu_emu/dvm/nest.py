@@ -29,13 +29,14 @@ class Walk(NamedTuple):
 class Nest:
     """A loop stage on merged axes. These stay in the order of the tensors' dimensions, reduced or not."""
 
-    def __init__(self, loop: Loop, buffer: int) -> None:
+    def __init__(self, loop: Loop, buffer: int, *, merges: bool = True) -> None:
         self.loop = loop
         kept = tuple(1 if dim in loop.reduced else size for dim, size in enumerate(loop.shape))
         places = [*loop.loads.values(), *(place for _, place in loop.stores)]
         places += [Place(place.buffer, kept, dense_strides(kept)) for _, place in loop.reductions]
         rows = [_along(loop.shape, place) for place in places]
-        groups = _merge(loop, rows)
+        groups = _merge(loop, rows) if merges else [[dim] for dim in range(len(loop.shape))]
+        groups = groups or [[]]  # a nest over one element has one axis of no dimensions
         self.axes = _named(loop, groups)
         self.walks = [
             Walk(place.buffer, place.offset, tuple(row[group[-1]] if group else 1 for group in groups))
@@ -61,7 +62,7 @@ def _along(shape: Shape, place: Place) -> Shape:
 
 
 def _merge(loop: Loop, rows: list[Shape]) -> list[list[int]]:
-    """The dimensions of each axis. A nest over one element has one axis of no dimensions."""
+    """The dimensions of each axis."""
     groups: list[list[int]] = []
     for dim, size in enumerate(loop.shape):
         if size == 1:
@@ -72,7 +73,7 @@ def _merge(loop: Loop, rows: list[Shape]) -> list[list[int]]:
             groups[-1].append(dim)
         else:
             groups.append([dim])
-    return groups or [[]]
+    return groups
 
 
 def _named(loop: Loop, groups: list[list[int]]) -> list[Axis]:
