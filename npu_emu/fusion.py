@@ -55,7 +55,8 @@ class Node:
     def operands(self) -> Iterator[Operand]:
         """Each tensor among the arguments, members of lists included."""
         for value in self.arguments.values():
-            yield from (each for each in (value if isinstance(value, list) else [value]) if isinstance(each, Operand))
+            members = value if isinstance(value, list) else [value]
+            yield from (each for each in members if isinstance(each, Operand))
 
     def note(
         self,
@@ -70,6 +71,11 @@ class Node:
         self._notes.append(
             Finding(kind=kind, op=self.op, message=message, source=source, confidence=confidence, advice=advice)
         )
+
+
+def notes_on(node: Node) -> list[Finding]:
+    """The list that `node.note` adds to. It is for the compiler, and no part of what a plugin sees."""
+    return node._notes
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,11 @@ from collections.abc import Container
 from typing import Any
 
 import torch
-from torch._prims_common import is_contiguous_or_false, is_non_overlapping_and_dense_or_false
+from torch._prims_common import is_contiguous_or_false
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from npu_emu.compiler.grouping import Group
+from npu_emu.compiler.nodes import operand_of
 from npu_emu.compiler.options import Choice
 from npu_emu.compiler.printing import Printer
 from npu_emu.compiler.steps import SYMBOLIC, Step
@@ -32,6 +34,19 @@ def _is_static(numbers: Any) -> bool:
 
 def _declared(numbers: Any) -> list[int]:
     return [each if isinstance(each, int) else -1 for each in numbers]
+
+
+def _is_permuted(tensor: Operand) -> bool:
+    """Whether some order of its dimensions is contiguous at every size. Unlike torch's test, this adds no guard."""
+    pairs = zip(tensor.shape, tensor.strides, strict=True)
+    left = {dim: pair for dim, pair in enumerate(pairs) if not statically_known_true(pair[0] == 1)}
+    covered = 1
+    while left:
+        inner = next((dim for dim, (_, stride) in left.items() if statically_known_true(stride == covered)), None)
+        if inner is None:
+            return False
+        covered *= left.pop(inner)[0]
+    return True
 
 
 def _reduces(step: Step) -> bool:
@@ -81,24 +96,19 @@ class KernelWriter:
         """The definition of the kernel."""
         self.call = f"{', '.join(step.name for step in stored)} = {name}({', '.join(self._arguments)})"
         calls = "".join(f"{show.call(step)}\n" for step in group.steps)
-        self.listing = f'"""\n{calls}"""\n'
+        self.listing = '"""\n' + calls.replace("\\", "\\\\").replace('"', '\\"') + '"""\n'
         """A string literal with the operators that it replaces."""
 
     def _keeps_strides(self, step: Step) -> bool:
         """Whether a step's tensor is other than contiguous once it is in memory."""
         return (not step.lowered or step in self._laid_out) and not is_contiguous_or_false(step.value)
 
-    def _stores_in_place(self, step: Step) -> bool:
-        tensor = step.value
-        fuses_views = self._choice.view_level == 2 and not self.group.product
-        static = _is_static((*tensor.shape, *tensor.stride()))
-        return fuses_views and static and is_non_overlapping_and_dense_or_false(tensor)
-
     def _store(self, step: Step) -> None:
-        name, tensor, dtype = step.name, step.value, to_dvm_dtype(step.value.dtype)
-        if self._keeps_strides(step) and self._stores_in_place(step):
-            self._lines.append(f"k.view_store({name}, {list(tensor.stride())}, {dtype})")
-            self.layouts.append(f"{name} = {name}.as_strided_({tuple(tensor.shape)}, {tensor.stride()})")
+        name, tensor, dtype = step.name, operand_of(step.value), to_dvm_dtype(step.value.dtype)
+        fuses_views = self._choice.view_level == 2 and not self.group.product
+        if self._keeps_strides(step) and fuses_views and _is_permuted(tensor):
+            self._lines.append(f"k.view_store({name}, {self._text(step, tensor.strides)}, {dtype})")
+            self.layouts.append(f"{name} = {name}.as_strided_({name}.shape, {self._show(tensor.strides)})")
             return
         self._lines.append(f"k.store({name}, {dtype})")
         if self._keeps_strides(step):

@@ -16,7 +16,7 @@ from torch._subclasses import FakeTensor
 from npu_emu.compiler.options import Choice
 from npu_emu.compiler.steps import Step
 from npu_emu.core import session as sessions
-from npu_emu.fusion import Node, Operand
+from npu_emu.fusion import Node, Operand, notes_on
 from npu_emu.soc.profile import Profile
 
 
@@ -71,7 +71,7 @@ def node_of(step: Step, choice: Choice) -> Node:
         route=choice.route,
         matmuls=choice.matmuls,
     )
-    step.notes = node._notes
+    step.notes = notes_on(node)
     return node
 
 

@@ -20,6 +20,7 @@ from npu_emu import findings
 from npu_emu.compiler import explanation
 from npu_emu.compiler.explanation import FusedKernel, Graph, UnfusedOp
 from npu_emu.compiler.grouping import Group
+from npu_emu.compiler.kernels.classes import TorchKernel
 from npu_emu.compiler.kernels.decorator import entry_point
 from npu_emu.compiler.module import ModuleWriter
 from npu_emu.compiler.options import Choice
@@ -110,6 +111,7 @@ class Program:
             ops = tuple(dict.fromkeys(step.origin.op for step in kernel.group.steps))
             kernels.append(FusedKernel(kernel.name, kernel.ktype, ops, kernel.source, function))
             namespace[kernel.name] = entry_point(function.kobj, function.kobj.call)  # Dynamo is off in here
+        TorchKernel.share_programs(kernel.function.kobj for kernel in kernels)
         self._call = namespace["call"]
         self._graph = Graph(name, module.source, tuple(kernels), _unfused(order))
         self._notes: list[tuple[Finding, Place | None]] = [(note, None) for note in choice.notes if name != "backward"]

@@ -41,7 +41,9 @@ def number(value: float, dtype: DataType) -> Tensor:
 
 def poison(dtype: torch.dtype) -> Any:
     """What an element holds that no program has written."""
-    return torch.nan if dtype.is_floating_point else True if dtype == torch.bool else torch.iinfo(dtype).min
+    if dtype.is_floating_point:
+        return torch.nan
+    return True if dtype == torch.bool else torch.iinfo(dtype).min
 
 
 def _cast(dtype: torch.dtype, saturates: bool) -> Function:
@@ -75,8 +77,11 @@ def _grouped_matmul(value: Value) -> Function:
         if ends != sorted(ends) or ends[-1] > length:
             raise ir.misuse(f"DVM grouped_matmul: group_list {groups.tolist()} does not divide a length of {length}")
         for group, (start, end) in enumerate(pairwise(ends)):
-            result = a[start:end] @ b[group] if cuts_rows else a[:, start:end] @ b[start:end]
-            (out[start:end] if cuts_rows else out[group]).copy_(result if bias is None else result.add_(bias[group]))
+            if cuts_rows:
+                target, result = out[start:end], a[start:end] @ b[group]
+            else:
+                target, result = out[group], a[:, start:end] @ b[start:end]
+            target.copy_(result if bias is None else result.add_(bias[group]))
         if cuts_rows:
             out[ends[-1] :] = poison(out.dtype)
         return out

@@ -31,13 +31,16 @@ class NDObject:
         return f"NDObject({self._value!r})"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class ScalarRef:
     """A number that each call of a dynamic kernel supplies."""
 
     _builder: Builder
     _position: int
     dtype: DataType | None
+
+    def __repr__(self) -> str:
+        return f"ScalarRef(#{self._position})"
 
 
 class IntArrayRef:
@@ -100,7 +103,7 @@ class Builder:
     F_DYN, F_UWS, F_SPEC = 1, 2, 4
 
     def __init__(self, ktype: int, flags: int, dialect: Dialect, *, dynamic: bool, cores: int) -> None:
-        if ktype not in range(7):
+        if ktype not in range(self.K_EAGER + 1):
             raise misuse(f"DVM kernel type must be one of the Kernel.K_* constants, got {ktype!r}")
         self._ktype, self._dynamic, self._free_cores = ktype, dynamic, cores
         self._parts = [(ktype, flags)]
@@ -119,6 +122,7 @@ class Builder:
         return NDObject(self, len(self._calls) - 1, self._results[-1])
 
     def _specialise(self, dialect: Dialect, inputs: Sequence[tuple[Shape, Shape]], scalars: Sequence[Any]) -> Graph:
+        """Play the recorded calls again, with one call's shapes, strides and scalars."""
         graph = Graph(dialect, inputs)
         results: list[Value] = []
         for method, arguments in self._calls:
@@ -324,6 +328,7 @@ class Builder:
         self._ready = True
 
     def _note_late_work(self) -> None:
+        """A plain vector kernel is meant to end at its reductions."""
         reduced: set[Value] = set()
         for value in self._graph.values:
             ktype, flags = self._parts[value.part]
@@ -354,6 +359,8 @@ OPERATIONS: dict[str, Callable[..., NDObject]] = {
 def _apply(
     graph: Graph, method: str, arguments: Sequence[Any], results: Sequence[Value], scalars: Sequence[Any] | None
 ) -> Value:
+    """Make one recorded call on a graph, given the results of those before. While building, no scalar is known."""
+
     def length(item: int | ScalarRef) -> int:
         if isinstance(item, int):
             return item

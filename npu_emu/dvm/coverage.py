@@ -78,7 +78,8 @@ def batches(axes: Sequence[Axis], plan: Plan, size: int) -> list[tuple[range, ..
         (whole,) = covered(axis, plan)
         units = plan.blocks.get(axis.name, axis.length), plan.tiles.get(axis.name, 1), 1
         unit = next(unit for unit in units if unit <= size)
-        length = len(whole) if len(whole) <= size + size // 2 else size // unit * unit
+        nearly_fits = len(whole) <= size + size // 2  # a short last batch would cost more than it saves
+        length = len(whole) if nearly_fits else size // unit * unit
         cuts.append([whole[start : start + length] for start in range(0, len(whole), length)])
         size = max(size // length, 1)
     return list(product(*reversed(cuts)))

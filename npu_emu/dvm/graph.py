@@ -31,6 +31,8 @@ class Slot(NamedTuple):
     position: int
 
 
+_MOST_PIECES = 120
+
 Operand = Value | Slot | int | float
 
 
@@ -105,8 +107,8 @@ class Graph:
 
     def store(self, x: Value, strides: Shape | None, dtype: DataType | None) -> Value:
         if strides is not None and UNKNOWN not in x.shape:
-            walk = sorted((stride, size) for stride, size in zip(strides, x.shape, strict=True) if size > 1)
-            if any(stride < 0 or (stride == 0 and 0 not in x.shape) for stride, _ in walk):
+            steps = [stride for stride, size in zip(strides, x.shape, strict=True) if size > 1]
+            if any(stride < 0 or (stride == 0 and 0 not in x.shape) for stride in steps):
                 raise misuse(f"DVM view_store: strides {list(strides)} must be positive for shape {list(x.shape)}")
             if ir.extent(x.shape, strides) < prod(x.shape):
                 raise misuse(f"DVM view_store: strides {list(strides)} overlap for shape {list(x.shape)}")
@@ -142,6 +144,7 @@ class Graph:
         return self._settle(self._elementwise(op, operands, dtype), [a, b])
 
     def _power(self, x: Value, exponent: int) -> Value:
+        """By squaring and multiplying, as DVM does for a whole exponent."""
         if exponent == 0:
             return self.full(1, x.shape, x.dtype)
         if exponent < 0:
@@ -209,8 +212,8 @@ class Graph:
         return self._emit("slice", [x], size, x.dtype, start)
 
     def concat(self, dim: int, *pieces: Value) -> Value:
-        if not 2 <= len(pieces) <= 120 or not pieces[0].shape:
-            raise misuse(f"DVM concat: takes 2 to 120 inputs of rank 1 or more, got {list(pieces)}")
+        if not 2 <= len(pieces) <= _MOST_PIECES or not pieces[0].shape:
+            raise misuse(f"DVM concat: takes 2 to {_MOST_PIECES} inputs of rank 1 or more, got {list(pieces)}")
         dtype, dim = self._alike("concat", pieces)[0].dtype, shapes.dimension("concat", dim, len(pieces[0].shape))
         return self._emit("concat", pieces, shapes.concat([piece.shape for piece in pieces], dim), dtype, dim)
 

@@ -33,7 +33,8 @@ def common(op: str, *shapes: Shape) -> Shape:
         known = [length for length in lengths if length not in (1, UNKNOWN)]
         if len(set(known)) > 1:
             raise misuse(f"DVM {op}: shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
-        result.append(min(known, key=lambda each: isinstance(each, Varying)) if known else derived(1, *lengths))
+        fixed_first = sorted(known, key=lambda length: isinstance(length, Varying))
+        result.append(fixed_first[0] if known else derived(1, *lengths))
     return tuple(result)
 
 
@@ -87,8 +88,8 @@ def product(op: str, a: Shape, b: Shape, trans_a: bool, trans_b: bool) -> tuple[
     """The rows and columns of a matrix product."""
     if not (2 <= len(a) <= 4 and 2 <= len(b) <= 4):
         raise misuse(f"DVM {op}: operands must have rank 2 to 4, not shapes {list(a)} and {list(b)}")
-    rows, inner = a[:-3:-1] if trans_a else a[-2:]
-    other, columns = b[:-3:-1] if trans_b else b[-2:]
+    rows, inner = reversed(a[-2:]) if trans_a else a[-2:]
+    other, columns = reversed(b[-2:]) if trans_b else b[-2:]
     if not agree([inner], [other]):
         raise misuse(f"DVM {op}: shapes {list(a)} and {list(b)} have inner lengths {inner} and {other}")
     return rows, columns

@@ -200,18 +200,32 @@ def test_a_fill_shares_a_kernel_with_its_users():
     assert len(report.kernels) == 1
 
 
-def test_a_transposed_result_is_written_and_read_without_a_copy():
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_transposed_result_is_written_and_read_without_a_copy(dynamic):
     def function(x):
         doubled = x.t() * 2
         return doubled, doubled.sin() + doubled
 
     x = randn(40, 60)
-    run(function, x, choice=Choice())
     torch.npu.reset_accumulated_memory_stats()
-    results, _ = run(function, x, choice=Choice())
+    results, _ = run(function, x, choice=Choice(), dynamic=dynamic)
     assert results[0].stride() == (1, 60)
-    assert torch.npu.memory_stats()["allocation.all.allocated"] <= 4  # three results, and the sine's traced layout
+    assert torch.npu.memory_stats()["allocation.all.allocated"] <= 4  # three results, and the sine's traced strides
     assert_close(tuple(results), function(x))
+
+
+def test_like_kernels_are_planned_once_and_unlike_ones_keep_their_values():
+    def function(x):
+        for factor in (2, 2, 3, 2):
+            x = (x * factor).sin()
+        return x
+
+    asked, x = [], randn(8)
+    plugin = type("Watcher", (), {"npu_tile": hookimpl(lambda self, loops: asked.append(loops))})()
+    with npu_emu.use("910b", plugins=[plugin]):
+        result, report = run(function, x)
+    assert_close(result, function(x))
+    assert (len(report.kernels), len(asked)) == (4, 2)
 
 
 def test_a_bfloat16_chain_rounds_once_only_where_it_is_promoted():

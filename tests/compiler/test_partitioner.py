@@ -188,6 +188,16 @@ def test_constants_follow_their_users():
     assert [found[f"p_{name}"] for name in weights] == ["tag0", None, "tag1", "tag0"]
 
 
+def test_shared_data_goes_to_its_first_partition_among_many():
+    def function(model, x):
+        for stage in range(11):
+            x = torch.fmax(x * model.shared if stage in (2, 10) else x.sin(), x)
+        return x
+
+    program = export(Function(function, shared=nn.Parameter(torch.ones(2))), (torch.ones(2),))
+    assert tags(program, "placeholder")["p_shared"] == "tag2"
+
+
 @pytest.mark.parametrize(("middle", "expected"), [(torch.add, "tag0"), (torch.fmax, None)])
 def test_a_mutated_buffer_is_owned_by_one_partition_or_by_none(middle, expected):
     model = Function(lambda m, x: m.total.add_(middle(x * m.total, x)) * 2, total=nn.Buffer(torch.ones(2)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from math import prod
 from operator import is_
@@ -90,6 +90,13 @@ class TorchKernel(Builder):
         """Each loop nest of the latest call with the plan that it ran under."""
         return list(self._latest.launches) if self._latest else []
 
+    @staticmethod
+    def share_programs(kernels: Iterable[TorchKernel]) -> None:
+        """Let kernels that were built alike, as a model's layers are, be typed and planned once for each shape."""
+        shared: dict[str, dict[object, Program]] = {}
+        for kernel in kernels:
+            kernel._programs = shared.setdefault(repr(kernel._calls), kernel._programs)
+
     def set_kernel_info(self, name: str, fullname: str) -> None:
         self.name, self.fullname = name, fullname
 
@@ -121,7 +128,9 @@ class TorchKernel(Builder):
     def _follow_session(self) -> None:
         """Drop what was made for another chip. Each session has its own settings, and replaces them on a change."""
         if self._made_for is not (settings := sessions.current().settings):
-            self._made_for, self._programs, self._checked = settings, {}, {}
+            self._programs.clear()
+            self._checked.clear()
+            self._made_for = settings
 
     def _program(self, inputs: Sequence[Tensor], scalars: Sequence[float]) -> Program:
         session = sessions.current()

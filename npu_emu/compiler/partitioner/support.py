@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
@@ -39,7 +39,7 @@ class _TrialCall(Call):
         if kind in ("fallback", "error"):
             raise _OffChip(message)
 
-    def refuse(self, error: Exception, advice: str | None = None, *, instead: Kernel | None = None) -> None:
+    def refuse(self, error: Exception, advice: str | None = None, *, instead: Kernel | None = None) -> NoReturn:
         raise _OffChip(f"'{self.op.name}' is refused: {str(error).partition('[ERROR]')[0].strip()}")
 
 
@@ -102,11 +102,8 @@ class Support:
         with torch.inference_mode(), self._fakes, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             arguments, keywords = tree_map(self._example, (node.args, dict(node.kwargs)))
-            if (
-                not self._literal
-                and not node.all_input_nodes
-                and "device" in operators.describe(target.name()).arguments
-            ):
+            is_factory = not node.all_input_nodes and "device" in operators.describe(target.name()).arguments
+            if is_factory and not self._literal:
                 keywords["device"] = torch.device("npu", 0)
             _Trial().follow(target, arguments, keywords)
 
@@ -149,7 +146,7 @@ class _Trial(TorchDispatchMode):
             defaults = encoding.decode(op, [each.default_value for each in op.schema.arguments])
             named = defaults | dict(zip(op.arguments, args, strict=False)) | kwargs
             call = _TrialCall(op, named, lambda text: None, rule)
-            kernels = [_put(name, check, call) for name, check in rule.checks.items() if check]
+            kernels = [_apply_check(name, check, call) for name, check in rule.checks.items() if check]
             if any(kernels) or op.name not in claims.DIRECT_COMPOSITES:
                 return
         keys = [operators.IMPLICIT, operators.STRUCTURED, operators.EXPLICIT]
@@ -194,7 +191,7 @@ def _out_form(func: torch._ops.OpOverload) -> torch._ops.OpOverload | None:
     return None
 
 
-def _put(name: str, check: Check, call: Call) -> object:
+def _apply_check(name: str, check: Check, call: Call) -> object:
     """Run a check if it applies. An exported graph has no internal formats, and no values to look at."""
     if check.when_non_finite:
         return None

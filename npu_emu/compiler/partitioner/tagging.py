@@ -117,11 +117,11 @@ def _tag_constants(program: ExportedProgram) -> None:
     data.update(signature.inputs_to_lifted_tensor_constants)
     by_name = {node.name: node for node in program.graph.nodes}
     new_values = {target: by_name[name] for name, target in signature.buffers_to_mutate.items()}
-    first = {"tag0"}.intersection(node.meta.get(_TAG) for node in program.graph.nodes)
+    for_unused = {"tag0"}.intersection(node.meta.get(_TAG) for node in program.graph.nodes)
     for name, target in data.items():
         node = by_name[name]
         users = [*node.users, *([new_values[target]] if target in new_values else [])]
-        tags = {user.meta.get(_TAG) for user in users} or first
+        tags = {user.meta.get(_TAG) for user in users} or for_unused
         changes = target in new_values or any(_writes(user) and user.all_input_nodes[0] is node for user in node.users)
         if (delegated := tags - {None}) and (not changes or len(tags) == 1):
-            node.meta[_TAG] = min(delegated)
+            node.meta[_TAG] = min(delegated, key=lambda tag: int(tag.removeprefix("tag")))

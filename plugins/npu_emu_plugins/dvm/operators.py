@@ -35,7 +35,7 @@ class Entry:
 OPERATORS: dict[str, Entry] = {}
 
 
-def _add(
+def _register(
     names: str, lower: Lowering, takes: Dtypes = FLOATS, gives: Dtypes | None = None, routes: str = "scheduler graph"
 ) -> None:
     entry = Entry(lower, takes, gives or takes, tuple(routes.split()))
@@ -45,6 +45,10 @@ def _add(
 def _result(node: Node) -> Operand:
     assert node.result is not None
     return node.result
+
+
+def _same_shape(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
+    return str(a) == str(b)  # comparing dynamic lengths themselves would tie the graph to the outcome
 
 
 def _cast(k: Builder, value: Any, dtype: torch.dtype) -> Any:
@@ -131,13 +135,13 @@ def _full(argument: str, k: Builder, node: Node) -> Any:
 
 def _reshaped(method: str, k: Builder, node: Node) -> Any:
     value, shape = node["self"], _result(node).shape
-    return value if str(value.shape) == str(shape) else getattr(k, method)(value, list(shape))
+    return value if _same_shape(value.shape, shape) else getattr(k, method)(value, list(shape))
 
 
 def _copy(k: Builder, node: Node) -> Any:
     source, result = node["src"], _result(node)
     value = _cast(k, source, result.dtype)
-    return value if str(source.shape) == str(result.shape) else k.broadcast(value, list(result.shape))
+    return value if _same_shape(source.shape, result.shape) else k.broadcast(value, list(result.shape))
 
 
 def factors(node: Node) -> list[Operand]:
@@ -151,13 +155,13 @@ def is_outer_product(node: Node) -> bool:
 
 def _matmul(k: Builder, node: Node) -> Any:
     left, right = factors(node)
-    addend, alpha, beta = (node.arguments.get(name) for name in ("self", "alpha", "beta"))
     outer = is_outer_product(node)
-    if not outer and alpha == beta == 1 and str(addend.shape) == str(right.shape[-1:]):  # type: ignore[union-attr]
-        return k.matmul(left, right, False, False, addend)
     product = k.mul(left, right) if outer else k.matmul(left, right, False, False)
-    if alpha is None:
+    if "beta" not in node.arguments:
         return product
+    addend, alpha, beta = node["self"], node["alpha"], node["beta"]
+    if not outer and alpha == beta == 1 and _same_shape(addend.shape, right.shape[-1:]):
+        return k.matmul(left, right, False, False, addend)
     # With beta 0 the addend is ignored, even if it holds a nan.
     return _scaled(k, product, alpha) if beta == 0 else k.add(_scaled(k, product, alpha), _scaled(k, addend, beta))
 
@@ -166,12 +170,12 @@ MATMULS = ("aten::mm", "aten::bmm", "aten::addmm", "aten::baddbmm")
 RESHAPES = ("aten::view", "aten::reshape", "aten::_unsafe_view")
 
 for _name in ("add", "sub"):
-    _add(f"{_name}.Tensor {_name}.Scalar", partial(_with_alpha, _name), NUMBERS)
-_add("mul.Tensor mul.Scalar", partial(_scale, "mul"), FLOATS | {torch.int32})
-_add("div.Tensor div.Scalar", partial(_scale, "div"))
-_add("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar", partial(_plain, "pow"))
+    _register(f"{_name}.Tensor {_name}.Scalar", partial(_with_alpha, _name), NUMBERS)
+_register("mul.Tensor mul.Scalar", partial(_scale, "mul"), FLOATS | {torch.int32})
+_register("div.Tensor div.Scalar", partial(_scale, "div"))
+_register("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar", partial(_plain, "pow"))
 for _name in ("maximum", "minimum", "sqrt", "abs", "log", "exp", "reciprocal"):
-    _add(_name, partial(_plain, _name))
+    _register(_name, partial(_plain, _name))
 for _name, _method in {
     "lt": "less",
     "le": "less_equal",
@@ -180,39 +184,39 @@ for _name, _method in {
     "eq": "equal",
     "ne": "not_equal",
 }.items():
-    _add(f"{_name}.Tensor {_name}.Scalar", partial(_compare, _method), NUMBERS, BOOL)
-_add("rsqrt", lambda k, node: k.div(1, k.sqrt(node["self"])))
-_add("neg", lambda k, node: k.mul(node["self"], -1))
-_add("relu", lambda k, node: k.maximum(node["self"], 0))
-_add("clamp_min", partial(_plain, "maximum"), routes="scheduler")
-_add("clamp_max", partial(_plain, "minimum"), routes="scheduler")
-_add("isfinite", partial(_unary, "isfinite"), FLOATS, BOOL, routes="graph")
-_add("bitwise_and.Tensor", partial(_plain, "logical_and"), BOOL, routes="scheduler")
-_add("bitwise_or.Tensor", partial(_plain, "logical_or"), BOOL, routes="scheduler")
-_add("bitwise_not", partial(_plain, "logical_not"), BOOL, routes="scheduler")
-_add(
+    _register(f"{_name}.Tensor {_name}.Scalar", partial(_compare, _method), NUMBERS, BOOL)
+_register("rsqrt", lambda k, node: k.div(1, k.sqrt(node["self"])))
+_register("neg", lambda k, node: k.mul(node["self"], -1))
+_register("relu", lambda k, node: k.maximum(node["self"], 0))
+_register("clamp_min", partial(_plain, "maximum"), routes="scheduler")
+_register("clamp_max", partial(_plain, "minimum"), routes="scheduler")
+_register("isfinite", partial(_unary, "isfinite"), FLOATS, BOOL, routes="graph")
+_register("bitwise_and.Tensor", partial(_plain, "logical_and"), BOOL, routes="scheduler")
+_register("bitwise_or.Tensor", partial(_plain, "logical_or"), BOOL, routes="scheduler")
+_register("bitwise_not", partial(_plain, "logical_not"), BOOL, routes="scheduler")
+_register(
     "prims::convert_element_type npu::npu_dtype_cast npu::_npu_dtype_cast npu::npu_dtype_cast_backward "
     "npu::_npu_dtype_cast_backward",
     lambda k, node: k.cast(next(node.operands()), _result(node).dtype),
     ANY,
 )
-_add("where.self", _select, NUMBERS)
-_add("sum sum.dim_IntList", partial(_reduce, "sum"))
-_add("amax", partial(_reduce, "max"), routes="scheduler")
-_add("amin", partial(_reduce, "min"), routes="scheduler")
-_add("full", partial(_full, "fill_value"), NARROW)
-_add("scalar_tensor", partial(_full, "s"), NARROW)
-_add("expand", partial(_reshaped, "broadcast"), NARROW, routes="scheduler")
-_add("unsqueeze squeeze squeeze.dim squeeze.dims", partial(_reshaped, "reshape"), routes="scheduler")
-_add(" ".join(RESHAPES), partial(_reshaped, "reshape"), NUMBERS, routes="scheduler")
-_add("copy", _copy, NARROW, routes="scheduler")
-_add("mm bmm addmm", _matmul)
-_add("baddbmm", _matmul, routes="scheduler")
+_register("where.self", _select, NUMBERS)
+_register("sum sum.dim_IntList", partial(_reduce, "sum"))
+_register("amax", partial(_reduce, "max"), routes="scheduler")
+_register("amin", partial(_reduce, "min"), routes="scheduler")
+_register("full", partial(_full, "fill_value"), NARROW)
+_register("scalar_tensor", partial(_full, "s"), NARROW)
+_register("expand", partial(_reshaped, "broadcast"), NARROW, routes="scheduler")
+_register("unsqueeze squeeze squeeze.dim squeeze.dims", partial(_reshaped, "reshape"), routes="scheduler")
+_register(" ".join(RESHAPES), partial(_reshaped, "reshape"), NUMBERS, routes="scheduler")
+_register("copy", _copy, NARROW, routes="scheduler")
+_register("mm bmm addmm", _matmul)
+_register("baddbmm", _matmul, routes="scheduler")
 
 # No route selects these, but a plugin's `npu_dvm_supports` may.
 for _name in ("round", "floor", "ceil", "trunc"):
-    _add(_name, partial(_unary, _name), routes="")
+    _register(_name, partial(_unary, _name), routes="")
 for _name in ("logical_and", "logical_or", "logical_not"):
-    _add(_name, partial(_plain, _name), BOOL, routes="")
-_add("round.decimals", _round_to_decimals, routes="")
-_add("clone", partial(_unary, "copy"), routes="")
+    _register(_name, partial(_plain, _name), BOOL, routes="")
+_register("round.decimals", _round_to_decimals, routes="")
+_register("clone", partial(_unary, "copy"), routes="")

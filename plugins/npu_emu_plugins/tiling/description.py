@@ -92,8 +92,8 @@ def _launch(
     cores: int,
 ) -> dict[str, Any]:
     sizes, config = request["runtime_sizes"], request["config"]
-    for name in sizes.keys() - kernel.lengths:
-        raise ValueError(f"'runtime_sizes' names {name!r}, which is no axis")
+    if unknown := sizes.keys() - kernel.lengths:
+        raise ValueError(f"'runtime_sizes' names {min(unknown)!r}, which is no axis")
     if not meta or not buckets or "error" in buckets:
         return {"error": "the kernel is not grouped"}
     lengths = kernel.lengths | sizes
@@ -105,8 +105,8 @@ def _launch(
     except RuntimeError as error:
         return {"group_id": group_id, "error": str(error)}
     blocks = launch.runtime_blocks(policy, lengths)
-    for name in sorted(set(meta.runtime_block_arg_names) - blocks.keys()):
-        raise ValueError(f"'config' lacks {name}")
+    if missing := set(meta.runtime_block_arg_names) - blocks.keys():
+        raise ValueError(f"'config' lacks {', '.join(sorted(missing))}")
     grid = [ceil_div(lengths[name], blocks[block_name(name)]) for name in split]
     padding = [1] * (MOST_SPLIT_AXES - len(grid))
     return {"group_id": group_id, "policy": policy, "runtime_blocks": blocks, "grid": grid + padding}

@@ -105,7 +105,10 @@ def symbols(expression: Expression) -> set[str]:
     found: set[str] = set()
     for term, _ in expression:
         for factor in term:
-            found.update(*map(symbols, factor.arguments) if factor.arguments else [{factor.name}])
+            if factor.arguments:
+                found.update(*map(symbols, factor.arguments))
+            else:
+                found.add(factor.name)
     return found
 
 

@@ -164,9 +164,8 @@ def build_group_representatives(
     choices = _bucket_choices(specs)
     values, sizes = {}, {}
     for group_id, buckets in enumerate(choices):
-        parts = [
-            part for pair in zip(specs, buckets, strict=True) if (part := _representative(*pair, static)) is not None
-        ]
+        found = (_representative(spec, bucket, static) for spec, bucket in zip(specs, buckets, strict=True))
+        parts = [part for part in found if part is not None]
         if len(parts) == len(specs):
             values[group_id] = tuple(prod(part.values()) for part in parts)
             sizes[group_id] = tuple((defaults | {name: part[name] for part in parts for name in part}).items())

@@ -41,7 +41,8 @@ def split_axes(kernel: Kernel, cores: int) -> Names:
     taken: list[str] = []
     rows = 1
     for axis in sorted((axis for axis in kernel.axes if not axis.reduced), key=lambda axis: axis.name in low):
-        if len(taken) == MOST_SPLIT_AXES or (rows >= cores and rows // ceil_div(rows, cores) > 0.8 * cores):
+        cores_are_busy = rows >= cores and rows // ceil_div(rows, cores) > 0.8 * cores
+        if cores_are_busy or len(taken) == MOST_SPLIT_AXES:
             break
         taken.append(axis.name)
         rows *= axis.length
@@ -72,7 +73,8 @@ def _neighbours(kernel: Kernel, names: set[str]) -> bool:
 
 
 def _no_loop_axes(kernel: Kernel, low: Names, split: Names, tiled: Names) -> Names:
-    held = kernel.item_size if split else 4
+    """The short axes that a tile holds whole: low dims first, and then the others from the inside out."""
+    held = kernel.item_size if split else 4  # upstream asks the first split axis for the dtype, or takes float32
     if kernel.persistent:
         held *= prod(axis.length for axis in kernel.axes if axis.reduced)
     shortest_low = sorted((axis for axis in kernel.axes if axis.name in low), key=lambda axis: axis.length)
@@ -100,4 +102,6 @@ def layout_kind(kernel: Kernel) -> str | None:
             broadcast = True
         elif len(hinted) == len(strides):
             orders.add(tuple(sorted(kernel.lengths, key=hinted.__getitem__)))
-    return "_".join(["transpose"] * (len(orders) > 1) + ["broadcast"] * broadcast) or None
+    if len(orders) > 1:
+        return "transpose_broadcast" if broadcast else "transpose"
+    return "broadcast" if broadcast else None

@@ -1,7 +1,7 @@
 """The tile candidates that upstream would time on the device.
 
 Blocks shrink until the programs fill the cores, and then tiles shrink until they are too small to pay. The order of
-the walk decides which candidates are kept, so it is upstream's.
+the walk and its thresholds decide which candidates are kept, so both are upstream's.
 """
 
 from __future__ import annotations
@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from math import inf, prod
+from operator import mul
 from typing import NamedTuple
 
 from npu_emu_plugins.tiling.kernel import BLOCK_BYTES, Kernel, ceil_div
@@ -97,8 +99,9 @@ class _Walk:
         self.pool: list[tuple[int, ...]] = []
         self.kept: dict[Candidate, None] = {}
 
-    def _short_low_dims(self, held: int) -> list[int]:
-        return [axis for axis in self.low if (held := held * self.lengths[axis]) <= NO_LOOP_BYTES]
+    def _short_low_dims(self, item_size: int) -> list[int]:
+        held = accumulate((self.lengths[axis] for axis in self.low), mul)
+        return [axis for axis, elements in zip(self.low, held, strict=True) if elements * item_size <= NO_LOOP_BYTES]
 
     def run(self) -> None:
         if any(self._shrink_blocks(self.split[start:]) for start in range(len(self.split))) or self._small_enough():
@@ -128,7 +131,8 @@ class _Walk:
             raise _Exhausted
         tiles = tuple([self._aligned(min(self.tiles[axis], blocks[axis])) for axis in self.tiled])
         choosy = len(self.kept) >= _SMALL_TILES_KEPT_UNTIL and not self.budget.tiny
-        if not (self.budget.stop_numel + 100 if choosy else 0) <= prod(tiles) <= self.budget.max_tile_numel:
+        smallest = self.budget.stop_numel + 100 if choosy else 0
+        if not smallest <= prod(tiles) <= self.budget.max_tile_numel:
             return False
         before = len(self.kept)
         self.kept[Candidate(tuple([self._aligned(blocks[axis]) for axis in self.split]), tiles)] = None
