@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from npu_emu import findings
-from npu_emu.core import encoding
+from npu_emu.core import dispatcher, encoding
 from npu_emu.errors import ErrorCode
 from npu_emu.findings import failed_check
+from npu_emu.native import library
+from npu_emu.ops import layouts
 from npu_emu.ops.custom import require_npu
 from npu_emu.ops.registry import kernel
 from npu_emu.runtime.dtype_codes import CODES
@@ -37,10 +39,18 @@ def storage_dtype(code: int | torch.dtype) -> torch.dtype:
     return dtype
 
 
+def _in_base_format(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The cast's own rule decides whether it takes an internal format, not that of the `copy_` behind it."""
+    dispatcher.inspect(_CAST, {"input": tensor, "dtype": dtype, "input_dtype": None})
+    return layouts.copy_in_format(tensor, layouts.default_format(tensor.dim()), compact=True)
+
+
 class NpuDtypeCast(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         ctx.dtype = tensor.dtype
+        if library.call("has_internal_format", tensor):
+            tensor = _in_base_format(tensor, dtype)
         return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
 
     @staticmethod

@@ -46,11 +46,11 @@ _PACKED_FORMATS = {
 
 
 def _warn_once(text: str) -> None:
-    """These come from torch's own warning macro, so Python sees them."""
+    """These come from torch's own warning macro, so Python shows them, at the user's line."""
     warned = sessions.current().warned
     if text not in warned:
         warned.add(text)
-        warnings.warn(text, stacklevel=2)
+        warnings.warn_explicit(text, UserWarning, *findings.current_place())
 
 
 def _refuse(message: str, advice: str, submodule: str = "PTA", code: ErrorCode | None = None) -> None:

@@ -224,3 +224,15 @@ def test_a_disputed_refusal_is_a_finding_by_default():
         assert torch.equal((x + 1).cpu(), values + 1)
     [finding] = findings
     assert finding.kind == "unverified" and "operator add do not support internal format" in finding.message
+
+
+def test_dtype_cast_is_not_refused_as_a_copy():
+    with npu_emu.use("ascend950"):
+        values, x = in_format(NZ, 4, 4)
+        assert torch.equal(torch_npu.npu_dtype_cast(x, torch.float32).cpu(), values.float())
+
+
+def test_a_format_warning_points_at_the_users_line():
+    with npu_emu.use("910b"), pytest.warns(UserWarning, match="NZ format while dim < 2") as caught:
+        torch_npu.empty_with_format([4], device="npu", acl_format=NZ)
+    assert caught[0].filename == __file__
