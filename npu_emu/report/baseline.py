@@ -6,17 +6,23 @@ move within the file, and the project may move, but a second copy of the line is
 
 from __future__ import annotations
 
+import codecs
 import json
 import os
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from npu_emu.errors import ConfigError
-from npu_emu.report import machine, parsing, wording
+from npu_emu.errors import ConfigError, ProfileError
+from npu_emu.report import chips, machine, parsing, wording
 from npu_emu.report.model import Report, Sighting, source_line
 from npu_emu.report.text import encodable
+from npu_emu.soc import loader
+from npu_emu.soc.profile import Size
 
 FORMAT = 1
+_LARGEST_FILE = Size(64 << 20)
 _REQUIRED = ("file", "code", "kind", "op", "socs")
 
 
@@ -36,13 +42,27 @@ def _key(file: str, code: str, kind: str, op: str, soc: str) -> Key:
     return Key(encodable(file), " ".join(encodable(code).split()), kind, encodable(op), soc.lower())
 
 
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON's parser would keep only the last of a repeated key, as a careless merge leaves it."""
+    found = {}
+    for key, value in pairs:
+        if key in found:
+            raise ConfigError(f"the key {key!r} is given twice.")
+        found[key] = value
+    return found
+
+
 def _document(content: bytes) -> Any:
-    if not content.strip():
+    if not content.removeprefix(codecs.BOM_UTF8).strip():
         return {"format": FORMAT, "findings": []}
     try:
-        return json.loads(content)
-    except (ValueError, RecursionError) as error:
-        hint = " It holds the marks of a merge conflict." if b"\n<<<<<<<" in content else ""
+        return json.loads(content, object_pairs_hook=_without_repeats)
+    except RecursionError:
+        raise parsing.too_deep() from None
+    except ConfigError:
+        raise
+    except ValueError as error:
+        hint = " It holds the marks of a merge conflict." if b"\n<<<<<<<" in b"\n" + content else ""
         raise ConfigError(f"not valid JSON: {error}.{hint}") from None
 
 
@@ -67,6 +87,16 @@ def _items(document: dict[str, Any]) -> list[Any]:
         return parsing.converted(given.get("findings"), list)
 
 
+@cache
+def _report_name(soc: str) -> str:
+    """A shipped chip may be written in any form that `--soc` takes. Other names stay as they are."""
+    if not loader.is_path(soc):
+        with suppress(ProfileError):
+            catalog = loader.Catalog()
+            return chips.report_name(catalog.load(soc), catalog)
+    return soc
+
+
 def _add_item(known: Baseline, item: Any) -> None:
     given = parsing.with_known_keys(item, (*_REQUIRED, "line"))
     if missing := [name for name in _REQUIRED if name not in given]:
@@ -75,7 +105,9 @@ def _add_item(known: Baseline, item: Any) -> None:
     line = parsing.converted(given.get("line") or 0, int)
     for kind in parsing.kinds(given["kind"]):
         for soc in parsing.words(given["socs"]):
-            known.setdefault(_key(file.strip(), code, kind, op.strip(), soc), []).append(line)
+            known.setdefault(
+                _key(file.strip().removeprefix("./"), code, kind, op.strip(), _report_name(soc)), []
+            ).append(line)
 
 
 def read(path: Path) -> Baseline:
@@ -83,7 +115,7 @@ def read(path: Path) -> Baseline:
         raise ConfigError(f"There is no baseline at {path}. Add --update-baseline to write it.")
     known = Baseline()
     with parsing.within(path):
-        document = parsing.converted(_document(parsing.read_bytes(path)), dict[str, Any])
+        document = parsing.converted(_document(parsing.read_bytes(path, _LARGEST_FILE)), dict[str, Any])
         for number, item in enumerate(_items(document), 1):
             with parsing.within(f"finding {number}"):
                 _add_item(known, item)

@@ -34,6 +34,11 @@ def from_folder(folder: Path, name: str) -> str:
     return os.path.join(folder, os.path.expanduser(name)) if loader.is_path(name) else name
 
 
+def report_name(profile: Profile, catalog: loader.Catalog) -> str:
+    is_usual_variant = profile.device_name == catalog.load(profile.file).device_name
+    return profile.name if is_usual_variant else profile.device_name
+
+
 def named(names: Sequence[str]) -> list[Chip]:
     """Each chip once. Without names they are the shipped ones, and `all` adds those of plugins."""
     catalog = manager.catalog()
@@ -45,8 +50,7 @@ def named(names: Sequence[str]) -> list[Chip]:
         profile = catalog.load(spelling)
         if loader.is_path(spelling):
             spelling = str(profile.file)  # the command may change folder
-        is_usual_variant = profile.device_name == catalog.load(profile.file).device_name
-        name = profile.name if is_usual_variant else profile.device_name
+        name = report_name(profile, catalog)
         if name in found and found[name].profile.file != profile.file:
             name = spelling
         found.setdefault(name, Chip(name, spelling, profile))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -12,9 +13,10 @@ from npu_emu.errors import ConfigError
 from npu_emu.findings import Finding, Kind
 from npu_emu.report import chips, parsing, wording
 from npu_emu.report.model import Report
-from npu_emu.soc.profile import Profile
+from npu_emu.soc.profile import OperatorName, Profile
 
 _CONDITIONS = ("kind", "op", "file", "soc", "message")
+_PYTHON_MODULE = re.compile(r"^(torch|torch_npu)\.(?!ops\.)")
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ def _is_named(op: str, pattern: str) -> bool:
     if "::" in op:
         spellings.append(op.partition(".")[0])
         spellings += [each.partition("::")[2] for each in spellings]
+        if "*" not in pattern:  # `torch.*` must not come to mean every operator
+            pattern = OperatorName.parse(_PYTHON_MODULE.sub("", pattern)).removeprefix("aten::")
     return any(fnmatchcase(each.lower(), pattern.lower()) for each in spellings)
 
 

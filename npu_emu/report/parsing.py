@@ -15,8 +15,6 @@ from npu_emu.findings import Kind
 from npu_emu.report.model import KINDS
 from npu_emu.soc.profile import Size
 
-_LARGEST_FILE = Size(64 << 20)
-
 
 @contextmanager
 def within(place: object) -> Iterator[None]:
@@ -27,15 +25,20 @@ def within(place: object) -> Iterator[None]:
         raise ConfigError(f"{place}: {error}") from None
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, limit: Size) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(_LARGEST_FILE + 1)
+            content = file.read(limit + 1)
     except OSError as error:
         raise ConfigError(f"{error.strerror}.") from None
-    if len(content) > _LARGEST_FILE:
-        raise ConfigError(f"the file is larger than {_LARGEST_FILE}.")
+    if len(content) > limit:
+        raise ConfigError(f"the file is larger than {limit}.")
     return content
+
+
+def too_deep() -> ConfigError:
+    """For a `RecursionError` of the TOML or the JSON parser. Neither raises one within the depth that this states."""
+    return ConfigError("it is nested more than 100 levels deep.")
 
 
 def converted(value: Any, kind: Any) -> Any:

@@ -15,6 +15,7 @@ from npu_emu.errors import ConfigError
 from npu_emu.findings import Kind
 from npu_emu.report import chips, ignores, parsing
 from npu_emu.report.model import FAILING
+from npu_emu.soc.profile import Size
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -22,6 +23,8 @@ else:
     import tomli as tomllib
 
 _TABLE = "tool.npu-emu"
+_LARGEST_FILE = Size(1 << 20)
+_MOST_DOTS = 1000  # in one line. The parser's time and memory grow with the square of a dotted key's length.
 STDOUT = Path("-")
 """In place of a file to write."""
 
@@ -70,15 +73,24 @@ def parse(key: str, value: Any, folder: Path) -> Any:
 
 def _document(path: Path) -> dict[str, Any]:
     """A file that does not mention us counts as empty, even if it is broken."""
-    content = parsing.read_bytes(path)
+    content = parsing.read_bytes(path, _LARGEST_FILE)
     if not re.search(rb"\bnpu", content.replace(b"\0", b""), re.IGNORECASE):  # UTF-16 has zeros between the letters
         return {}
+    for number, line in enumerate(content.splitlines(), 1):
+        if line.count(b".") > _MOST_DOTS:
+            raise ConfigError(f"line {number} holds more than {_MOST_DOTS} dots.")
     try:
         return tomllib.loads(content.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         raise ConfigError(f"TOML must be saved as UTF-8, and byte {error.start} is not.") from None
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise parsing.too_deep() from None
+    except ValueError as error:
         raise ConfigError(f"not valid TOML: {error}.") from None
+
+
+def _spelling(title: str) -> str:
+    return title.lower().replace("_", "-")
 
 
 def _our_table(document: dict[str, Any]) -> Any:
@@ -89,9 +101,14 @@ def _our_table(document: dict[str, Any]) -> Any:
         if isinstance(tools, dict)
         for name, table in tools.items()
     }
-    titles = {title.lower().replace("_", "-"): title for title in tables}
-    if _TABLE in titles:
-        return tables[titles[_TABLE]]
+    ours = [title for title in tables if _spelling(title) == _TABLE]
+    if len(ours) > 1:
+        raise ConfigError(f"[{ours[0]}] and [{ours[1]}] are the same table. Merge them.")
+    if ours:
+        return tables[ours[0]]
+    if isinstance(halved := tables.get("tool.npu"), dict) and "emu" in halved:
+        raise ConfigError(f"did you mean [{_TABLE}] by [tool.npu.emu]?")
+    titles = {_spelling(title): title for title in tables}
     if near := difflib.get_close_matches(_TABLE, titles, n=1, cutoff=0.85):
         raise ConfigError(f"did you mean [{_TABLE}] by [{titles[near[0]]}]?")
     if "npu-emu" in document:

@@ -59,6 +59,18 @@ def test_a_baseline_as_windows_saves_it(check, known, encoding):
     check(*known)
 
 
+def test_a_baseline_as_people_edit_it(check, known):
+    text = Path("known.json").read_text().replace("ascend910b", "A2").replace("train.py", "./train.py")
+    Path("known.json").write_text(text)
+    check(*known)
+    check(*known, soc="Ascend910B4", status=1)
+
+
+def test_an_empty_baseline_may_have_a_byte_order_mark(check):
+    Path("known.json").write_text("\n", "utf-8-sig")
+    check("--baseline", "known.json", code=HEAD)
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -68,7 +80,9 @@ def test_a_baseline_as_windows_saves_it(check, known, encoding):
         ('{"format": 1, "findngs": []}', "Did you mean 'findings'?"),
         ('{"format": 1, "findings": [{"file": "a.py"}]}', "finding 1: it lacks 'code'"),
         ("[]", "Expected `object`"),
-        pytest.param("[" * 100_000, "not valid JSON", id="deep"),
+        pytest.param("[" * 100_000, "nested more than 100 levels", id="deep"),
+        ('<<<<<<< HEAD\n{"format": 1}', "merge conflict"),
+        ('{"format": 1, "findings": [{}], "findings": []}', "the key 'findings' is given twice"),
     ],
 )
 def test_a_bad_baseline_names_the_cause(check, text, words):
@@ -92,6 +106,8 @@ def test_defaults_come_from_pyproject_and_flags_outrank_them(check):
     ("rule", "left"),
     [
         ('op = "index"', [3, 4]),
+        ('op = ["torch.ops.aten.index.Tensor", "aten.gather.default", "torch.fmax"]', []),
+        ('op = ["torch.*", "aten.index.out"]', [2, 3, 4]),
         ('op = ["aten::gather", "*max*"]', [2]),
         ('kind = "error", message = "dt_complex128", reason = "being fixed"', [2, 4]),
         ('file = "./train.py", soc = "a2"', []),
@@ -116,6 +132,11 @@ def test_ignore_rules(check, rule, left):
         (b"[[tool.npu-emu.ignore]]\nreason = 'x'", "ignore: rule 1: it needs a kind"),
         (b"[[tool.npu-emu.ignore]]\nops = 'x'", "Did you mean 'op'?"),
         (b"[tool.npu-emo]\n", "did you mean [tool.npu-emu]"),
+        (b"[tool.npu.emu]\n", "did you mean [tool.npu-emu]"),
+        (b"[tool.npu_emu]\n[tool.npu-emu]\n", "are the same table"),
+        pytest.param(b"[tool.npu-emu]\nsoc = " + b"[" * 100_000, "nested more than 100 levels", id="deep"),
+        pytest.param(b"[tool.npu-emu]\n" + b"a." * 100_000 + b"a = 1", "line 2 holds more than 1000 dots", id="dotted"),
+        pytest.param(b"[tool.npu-emu]\n" + b"#\n" * 2**20, "larger than 1 MiB", id="huge"),
         (b"[tool.npu-emu\n", "line 1"),
         ("[tool.npu-emu]".encode("utf-16"), "UTF-8"),
     ],
