@@ -72,6 +72,16 @@ def _hint(data: bytes, line: int) -> str:
     return " (the file starts with a Markdown fence)" if data.startswith(b"```") else ""
 
 
+def _described(error: yaml.MarkedYAMLError, data: bytes) -> str:
+    mark, problem = error.problem_mark, error.problem
+    if error.context == "while scanning a simple key":  # the parser notices only on a later line
+        mark, problem = error.context_mark, "expected `key: value`, with a space after the colon"
+    elif error.context == "expected a single document in the stream":
+        problem = "a profile is one document, but `---` starts another"
+    line = mark.line if mark else 0
+    return f"line {line + 1}: not valid YAML: {problem}{_hint(data, line)}"
+
+
 def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
     with path.open("rb") as file:
         data = file.read(limit + 1)
@@ -88,8 +98,7 @@ def read(path: Path) -> dict[Any, Any]:
     except OSError as error:
         raise ProfileError(f"{path}: cannot read the profile: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line if error.problem_mark else 0
-        raise ProfileError(f"{path}, line {line + 1}: not valid YAML: {error.problem}{_hint(data, line)}.") from None
+        raise ProfileError(f"{path}, {_described(error, data)}.") from None
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position)
         raise ProfileError(f"{path}, line {line + 1}: {error.reason}. Save the profile as UTF-8 text.") from None

@@ -46,6 +46,8 @@ def _decode(folder: Path, kind: type, value: Any) -> Any:
     if kind is not Path:
         assert issubclass(kind, Size | Version | OperatorName)
         return kind.parse(value)
+    if not isinstance(value, str):
+        raise ValueError(f"Expected the path of a table, got {value!r}")
     table = folder / os.path.expanduser(value)
     if not os.path.isfile(table):
         raise ValueError(f"There is no file {table}")
@@ -169,6 +171,8 @@ class Catalog:
 
     def load(self, soc: str | os.PathLike[str]) -> Profile:
         """The profile for a name, a short form, a variant or the path of a YAML file."""
+        if not isinstance(soc, str | os.PathLike):
+            raise TypeError(f"A chip is given by a name such as '950', or by a path. Got {type(soc).__name__}.")
         file, variant = self._find(os.fspath(soc).strip(), Path())
         facts = self._inherit(file, variant, ())
         if missing := [each.name for each in msgspec.structs.fields(Facts) if each.required and each.name not in facts]:
