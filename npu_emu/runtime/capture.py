@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import weakref
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -28,12 +30,27 @@ def refusal(error: Exception, advice: str | None = None) -> Exception:
     return findings.refusal("torch.npu.NPUGraph", error, _SOURCE, advice)
 
 
-@dataclass
+class Part:
+    """Consecutive steps of a graph, which the native layer keeps for as long as this lives."""
+
+    _numbers = itertools.count(1)
+
+    def __init__(self, pool: int) -> None:
+        self.number = next(self._numbers)
+        library.call("graph_create", self.number, pool)
+        weakref.finalize(self, library.call, "graph_destroy", self.number).atexit = False
+
+
+@dataclass(eq=False)
 class Capture:
     """A stream joins by waiting for a captured event, and has come back once the origin has waited for its work."""
 
-    graph: int
     origin: StreamKey
+    pool: int
+    parts: list[Part] = field(default_factory=list)
+    """In the order of replay. Each task group is a part of its own, so that an update can replace it."""
+    earlier_steps: Counter[StreamKey] = field(default_factory=Counter)
+    """Each member's steps in all parts but the last."""
     seen: dict[StreamKey, Counter[StreamKey]] = field(default_factory=dict)
     """For each member, how many steps of each other member it has waited for."""
     events: dict[int | None, Counter[StreamKey]] = field(default_factory=dict)
@@ -41,10 +58,16 @@ class Capture:
 
     def add(self, stream: StreamKey) -> None:
         self.seen[stream] = Counter()
-        library.call("graph_add_stream", self.graph, *stream)
+        library.call("graph_add_stream", self.parts[-1].number, *stream)
 
     def steps(self, stream: StreamKey) -> int:
-        return library.call("graph_steps_on", self.graph, *stream)
+        return self.earlier_steps[stream] + library.call("graph_steps_on", self.parts[-1].number, *stream)
+
+    def start_part(self) -> None:
+        self.earlier_steps = Counter({stream: self.steps(stream) for stream in self.seen})
+        self.parts.append(Part(self.pool))
+        for stream in self.seen:
+            library.call("graph_add_stream", self.parts[-1].number, *stream)
 
 
 _captures: list[Capture] = []
@@ -54,9 +77,12 @@ def _capture_of(stream: StreamKey) -> Capture | None:
     return next((capture for capture in _captures if stream in capture.seen), None)
 
 
-def graph_of(stream: torch.Stream) -> int | None:
-    capture = _capture_of((stream.device_index, stream.stream_id))
-    return capture.graph if capture else None
+def key_of(stream: torch.Stream) -> StreamKey:
+    return stream.device_index, stream.stream_id
+
+
+def under_way_on(stream: torch.Stream) -> Capture | None:
+    return _capture_of(key_of(stream))
 
 
 def _on_wait(stream: StreamKey, event: int | None) -> None:
@@ -111,13 +137,15 @@ def _forbidden(event: RuntimeEvent) -> Exception:
     )
 
 
-def begin(graph: int, origin: StreamKey) -> Capture:
+def begin(origin: StreamKey, pool: int = 0) -> Capture:
+    """Start capturing. The work allocates from the private `pool`, or with 0 as it does outside a graph."""
     if _capture_of(origin):
         raise refusal(
             acl_error("c10_npu::acl::AclmdlRICaptureBegin(stream)", 107027, f"{_INNER}reason=stream is captured"),
             "End one capture before beginning the next.",
         )
-    capture = Capture(graph, origin)
+    capture = Capture(origin, pool)
+    capture.start_part()
     capture.add(origin)
     _captures.append(capture)
     signals.watch(_watch, _WATCHED)
@@ -130,7 +158,8 @@ def abandon(capture: Capture) -> None:
     if capture in _captures:
         _captures.remove(capture)
         signals.watch(_watch, _WATCHED if _captures else ())
-        library.call("graph_finish", capture.graph)
+        for part in reversed(capture.parts):  # each undoes its own effects
+            library.call("graph_finish", part.number)
         races.assume_all_finished()
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,11 +13,10 @@ from npu_emu import findings
 from npu_emu.core import session as sessions
 from npu_emu.errors import ErrorCode, error_suffix
 from npu_emu.native import library
-from npu_emu.runtime import capture, devices, environment, exports, memory, pools, streams, super_kernels
+from npu_emu.runtime import capture, devices, environment, memory, pools, streams, super_kernels
 from npu_emu.runtime.pools import PoolId
 
-_ids = itertools.count(1)
-_by_number: weakref.WeakValueDictionary[int, NPUGraph] = weakref.WeakValueDictionary()
+_owners: weakref.WeakKeyDictionary[capture.Capture, weakref.ref[NPUGraph]] = weakref.WeakKeyDictionary()
 
 
 def _refuse(message: str, code: ErrorCode | None = None) -> NoReturn:
@@ -70,18 +68,17 @@ class NPUGraph:
                 "NPU graphs must be captured on a non-default stream. "
                 "(However, after capture, it's ok to replay them on the default stream.)"
             )
-        number, self._pool = next(_ids), pool or pools.new_pool_id()
-        _by_number[number] = self
-        library.call("graph_create", number, self._pool[1])
-        self._releases += [pools.hold(self._pool, self), weakref.finalize(self, library.call, "graph_destroy", number)]
-        self._capture = capture.begin(number, (stream.device_index, stream.stream_id))
+        self._pool = pool or pools.new_pool_id()
+        self._releases.append(pools.hold(self._pool, self))
+        self._capture = capture.begin(capture.key_of(stream), self._pool[1])
+        _owners[self._capture] = weakref.ref(self)
         self._releases.append(weakref.finalize(self, capture.abandon, self._capture))
 
     def capture_end(self) -> None:
         stream = streams.current_stream()
         if self._capture is None:
             _refuse("capture_end() called before capture_begin().")
-        if (stream.device_index, stream.stream_id) != self._capture.origin:
+        if capture.key_of(stream) != self._capture.origin:
             _refuse("Capture must end on the same stream it began on.")
         ending, self._capture = self._capture, None
         capture.end(ending)
@@ -98,7 +95,8 @@ class NPUGraph:
             _refuse(
                 "Cannot prepare for replay during capturing stage. during NPU graph capture.", ErrorCode.NOT_SUPPORT
             )
-        library.call("graph_replay", finished.graph, finished.origin[0])
+        for part in finished.parts:
+            library.call("graph_replay", part.number, finished.origin[0])
 
     def pool(self) -> PoolId:
         self._captured("pool()")
@@ -112,16 +110,17 @@ class NPUGraph:
 
     @staticmethod
     def get_currently_capturing_graph() -> NPUGraph:
-        number = capture.graph_of(streams.current_stream())
-        if number is None:
+        under_way = capture.under_way_on(streams.current_stream())
+        graph = _owners[under_way]() if under_way and under_way in _owners else None
+        if graph is None:
             _refuse("The current NPU stream is not currently capturing.", ErrorCode.PARAM)
-        if _by_number[number] in _accelerator_graphs.values():
+        if graph in _accelerator_graphs.values():
             _refuse(
                 "torch.npu.NPUGraph.get_currently_capturing_graph() is not supported "
                 "during torch.accelerator.Graph capture.",
                 ErrorCode.NOT_SUPPORT,
             )
-        return _by_number[number]
+        return graph
 
     def register_generator_state(self, generator: torch.Generator) -> None:
         """Capture finds the generators that it draws from by itself."""
@@ -192,9 +191,3 @@ def _usual_stream() -> streams.Stream:
     if device not in _usual_streams:
         _usual_streams[device] = streams.Stream()
     return _usual_streams[device]
-
-
-graph_task_group_begin = exports.not_emulated("torch.npu.graph_task_group_begin")
-graph_task_group_end = exports.not_emulated("torch.npu.graph_task_group_end")
-graph_task_update_begin = exports.not_emulated("torch.npu.graph_task_update_begin")
-graph_task_update_end = exports.not_emulated("torch.npu.graph_task_update_end")
