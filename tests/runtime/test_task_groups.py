@@ -93,6 +93,7 @@ def test_misuse_is_named():
             call(stream)
     with torch.npu.graph(graph := torch.npu.NPUGraph()):
         handle = in_group(lambda: None)
+    assert isinstance(handle, torch_npu._C._NPUTaskGroupHandle)
     graph.reset()
     with pytest.raises(RuntimeError, match="reset or deleted"):
         torch.npu.graph_task_update_begin(stream, handle)

@@ -6,11 +6,10 @@ from npu_emu.runtime.devices import current_device as _npu_getDevice
 from npu_emu.runtime.devices import device_count as _npu_getDeviceCount
 from npu_emu.runtime.devices import get_soc_version as _npu_get_soc_version
 from npu_emu.runtime.devices import set_device as _npu_setDevice
+from npu_emu.runtime.task_groups import TaskGroup as _NPUTaskGroupHandle
 from npu_emu.runtime.versions import get_cann_version as _get_cann_version
 from npu_emu.runtime.versions import is_gte_cann_version as _is_gte_cann_version
 from torch_npu._C import _distributed_c10d
 from torch_npu._C._options import *
 
-__getattr__, __dir__ = _exports.on_demand(
-    __name__, _exports.gaps(__name__, "_NPUTaskGroupHandle") | _exports.submodules(__name__, "dvm")
-)
+__getattr__, __dir__ = _exports.on_demand(__name__, _exports.submodules(__name__, "dvm"))
