@@ -26,7 +26,7 @@ def test_torch_npu_lacks_what_upstream_lacks(name):
 
 @pytest.mark.parametrize(
     "path",
-    ["optim.NpuFusedAdamW", "npu.utilization", "_npu_group_topk", "distributed.reinit_process_group"],
+    ["optim.NpuFusedLamb", "npu.utilization", "_npu_group_topk", "distributed.reinit_process_group"],
 )
 def test_a_gap_can_be_imported_but_not_used(path):
     missing = attrgetter(path)(torch_npu)
