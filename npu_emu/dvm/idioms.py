@@ -6,7 +6,7 @@ a constant, or a name that stands for any value.
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterable, Sequence
 from functools import partial
 from math import prod
 from typing import Any
@@ -20,6 +20,8 @@ from npu_emu.dvm.ir import DataType, Value
 from npu_emu.dvm.stages import Loop, Shortcut
 
 _Bindings = dict[Any, Value]
+
+_LAYER_NORM_PIECE = 1 << 17  # elements for each thread
 
 _LOGISTIC_DIVISOR = ("add", ("exp", ("mul", "x", -1)), 1)
 _ELEMENTWISE: list[tuple[Any, Function]] = [
@@ -106,8 +108,15 @@ def _softmax(value: Value, body: Container[Value]) -> Shortcut | None:
 def _compute_layer_norm(
     rank: int, eps: float, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, out: list[Tensor]
 ) -> None:
-    for target, result in zip(out, torch.native_layer_norm(x, x.shape[-rank:], weight, bias, eps), strict=True):
-        target.copy_(result)
+    """torch's kernel allocates its results, so a large tensor goes in pieces that are copied while still in cache."""
+    row = x.shape[-rank:]
+    pieces: Iterable[Sequence[Tensor]] = [(x, *out)]
+    if x.numel() > (size := _LAYER_NORM_PIECE * torch.get_num_threads()):
+        rows = max(size // row.numel(), 1)
+        pieces = zip(*(each.reshape(-1, *each.shape[-rank:]).split(rows) for each in (x, *out)), strict=True)
+    for source, *targets in pieces:
+        for target, result in zip(targets, torch.native_layer_norm(source, row, weight, bias, eps), strict=True):
+            target.copy_(result)
 
 
 def _layer_norm(pattern: Any, value: Value, body: Container[Value]) -> Shortcut | None:

@@ -193,6 +193,16 @@ def test_a_loss_scale_in_a_tensor_is_not_rounded_to_float16():
     assert [each.tolist() for each in results] == [[2**14, -(2**15)], [2**-18, -(2**-17)]]
 
 
+def test_a_large_strided_layer_norm_gives_its_statistics_too():
+    def function(x, weight):
+        return torch.native_layer_norm(x, weight.shape, weight, weight, 1e-5)
+
+    inputs = torch.randn(130, 7, 10, 30).transpose(0, 1), torch.randn(10, 30)
+    results, _ = run(function, *(each.npu() for each in inputs), choice=Choice())
+    expected = function(*(each.double() for each in inputs))
+    assert_close([each.cpu() for each in results], [each.float() for each in expected])
+
+
 def test_a_fill_shares_a_kernel_with_its_users():
     x = randn(4, 6)
     result, report = run(lambda x: x.masked_fill(x > 0, -9.0) + torch.ones_like(x), x)
