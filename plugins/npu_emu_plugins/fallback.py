@@ -109,8 +109,8 @@ def npu_fallback_policy(op: Operator, profile: Profile, settings: Settings) -> R
         evidence = profile.evidence["native_operators"]
         return Rule(where="device", source=evidence.source, confidence=evidence.confidence)
     evidence = profile.evidence["operator_table"]
-    if op.composite and not row:
-        return Rule(where="pieces", source=evidence.source, confidence=evidence.confidence)
     if row or op.name.startswith("npu::"):
         return Rule(where="device", source=evidence.source, confidence=evidence.confidence)
+    if op.composite:
+        return Rule(where="pieces", source=evidence.source, confidence=evidence.confidence)
     return _catch_all(op, settings)

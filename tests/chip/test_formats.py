@@ -227,9 +227,10 @@ def test_a_disputed_refusal_is_a_finding_by_default():
 
 
 def test_dtype_cast_is_not_refused_as_a_copy():
-    with npu_emu.use("ascend950"):
+    with npu_emu.use("ascend950"), npu_emu.record() as findings:
         values, x = in_format(NZ, 4, 4)
         assert torch.equal(torch_npu.npu_dtype_cast(x, torch.float32).cpu(), values.float())
+    assert [(each.kind, each.op) for each in findings] == [("unverified", "npu::npu_dtype_cast")]
 
 
 def test_a_format_warning_points_at_the_users_line():
