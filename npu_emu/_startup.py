@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from npu_emu import _finder, config, manager
 from npu_emu.errors import BuildError, ConfigError, PluginError
+from npu_emu.soc import loader
 from npu_emu.soc.profile import MOST_DEVICES, Profile
 
 if TYPE_CHECKING:
@@ -113,7 +114,7 @@ def _select(session: Session | None, soc: str | None) -> None:
 def _spelling_for_children(soc: Soc, profile: Profile) -> str:
     """Child processes inherit `NPU_SOC`, but may start in another folder."""
     text = os.fspath(soc).strip()
-    return str(profile.file) if os.path.abspath(os.path.expanduser(text)) == str(profile.file) else text
+    return str(profile.file) if loader.is_path(text) else text
 
 
 def start_from_environment() -> None:

@@ -122,7 +122,7 @@ def _hide_the_emulator() -> None:
         trace_rules.add(f"npu_emu.{package}")
     # These wrap torch's own Python, which is traced.
     trace_rules.BUILTIN_INLINE_WHEN_CALLED.update((*patches.__path__, amp.__file__, grad_scaler.__file__))
-    for handler in (*library._handlers.values(), Derivative.__call__):
+    for handler in (*library.handlers.values(), Derivative.__call__):
         if hasattr(handler, "__code__"):
             set_code_exec_strategy(handler.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
 

@@ -117,7 +117,7 @@ def encode(op: Operator, rule: Rule, *, inspect: bool) -> tuple[Any, ...]:
         reduce(operator.and_, (positions(mixing.host_arguments) for mixing in mixings), _ALL),
         _bits(rule.host_results or ()),
         _arithmetic(rule.arithmetic, positions(rule.arithmetic.factors)) if rule.arithmetic else 0,
-        tuple(map(allowed, names)),
+        *map(allowed, names),
     )
 
 

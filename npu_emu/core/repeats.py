@@ -31,6 +31,8 @@ class Outcome(NamedTuple):
 
 def _likeness(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
+        if value._has_symbolic_sizes_strides:  # it is being traced
+            return object()
         internal = not value.is_cpu and library.call("has_internal_format", value)
         return value.dtype, value.shape, value.stride(), value.device, internal
     if (kind := type(value)) in _BY_VALUE:

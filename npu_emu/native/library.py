@@ -16,7 +16,7 @@ __tracebackhide__ = True  # for pytest
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 
-_handlers: dict[str, Callable[..., Any]] = {}
+handlers: dict[str, Callable[..., Any]] = {}
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
@@ -24,7 +24,7 @@ def handler(name: str) -> Callable[[_Handler], _Handler]:
     """Register the function that C++ reaches with `ask(name, ...)`. It may be called from any thread."""
 
     def register(function: _Handler) -> _Handler:
-        _handlers[name] = function
+        handlers[name] = function
         return function
 
     return register
@@ -55,11 +55,13 @@ def _control() -> Callable[..., Any]:
     doors = permanent_library("npu_emu", "FRAGMENT")
     doors.define("control(str name, Any[] arguments) -> Any")
     doors.define("callback(str name, Any arguments) -> Any")
+    doors.define("callback.list(str name, Any arguments) -> Any[]")
     doors.define(
         "attend(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0., "
         "bool is_causal=False, *, float? scale=None, bool enable_gqa=False) -> Tensor"
     )
-    doors.impl("callback", "CPU", lambda name, arguments: _handlers[name](*arguments))
+    for callback in ("callback", "callback.list"):
+        doors.impl(callback, "CPU", lambda name, arguments: handlers[name](*arguments))
     native.npu_emu_connect()
     return torch._C._dispatch_find_schema_or_throw("npu_emu::control", "").redispatch_boxed
 

@@ -73,3 +73,13 @@ def test_ranges_nest_and_bad_ones_only_warn():
     assert mstx.mstx_range("twice")(lambda number: 2 * number)(4) == 8
     with pytest.warns(UserWarning, match="Invalid message"):
         assert mstx.range_start("") == 0
+
+
+def test_torchs_own_profiler_sees_the_operators_and_no_device_time(capfd):
+    x = torch.ones(4, device="npu")
+    capfd.readouterr()
+    with torch.autograd.profiler.profile(use_device="npu") as profile:
+        x + x
+    adds = [event for event in profile.function_events if event.name == "aten::add"]
+    assert adds and not any(event.device_time_total for event in adds)
+    assert "Exception raised" not in capfd.readouterr().err

@@ -316,3 +316,12 @@ def test_the_published_distilbert_trains_as_in_eager(chip):
             torch.npu.use_compatible_impl(True)
         model = AutoModelForSequenceClassification.from_pretrained("distilbert/distilbert-base-uncased")
         train_both(model.npu().train(), [(3, 9), (5, 14)])
+
+
+def test_attention_is_traced_with_dynamic_sizes_while_findings_are_recorded():
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x * 2, x)
+
+    x = randn(3, 2, 6, 4)
+    with npu_emu.record():
+        assert_close(torch.compile(attend, dynamic=True, fullgraph=True)(x), attend(x))

@@ -122,3 +122,19 @@ def test_plugins_may_compute_in_the_first_start_without_a_stderr():
             print(torch.ones(3, device="npu").sum().item())
     """
     assert run_python(code).stdout == "3.0\n"
+
+
+def test_a_kernel_in_python_runs_none_of_torchs_python_on_its_way_back():
+    """torch takes an exception from that check, as from Ctrl-C, for a yes, and then reads a tuple as a generator."""
+    code = """
+        import torch
+        x = torch.ones(2, device="npu")
+        x.double()
+
+        def interrupted(cls, value):
+            raise KeyboardInterrupt
+
+        type(torch.Generator).__instancecheck__ = interrupted
+        print(x.double().sum().item())
+    """
+    assert run_python(code).stdout == "2.0\n"

@@ -60,7 +60,7 @@ def judge_sample(op, sample, gradients):
     before = torch.manual_seed(1).get_state()
     try:
         expected = run(op, sample, "cpu", gradients)
-        if sums_in_float32(op.name, expected):
+        if sums_in_float32(op.full_name, expected):
             expected = run(op, sample.transform(widen), "cpu", gradients).to(expected.dtype)
     except Exception:
         return "untested", ""

@@ -1,6 +1,7 @@
 """Compares a result of the npu with the CPU's, allowing only for the rounding that the chip is known to add."""
 
 import os
+import re
 from contextlib import contextmanager
 from unittest import mock
 
@@ -50,8 +51,9 @@ def allowance(name, dtype):
 
 
 def sums_in_float32(name, result):
-    """torch's half-precision kernels for these round partial sums. The cube unit rounds once, at the end."""
-    return ("conv" in name or name == "addbmm") and getattr(result, "dtype", None) in (torch.float16, torch.bfloat16)
+    """torch's half-precision kernels for these round partial sums or coordinates. The chip rounds once, at the end."""
+    sums = re.search(r"conv|addbmm|interpolate\.\w*(linear|cubic)|upsample_bilinear|grid_sample", name)
+    return sums and getattr(result, "dtype", None) in (torch.float16, torch.bfloat16)
 
 
 def as_on_the_chip(name, ours, theirs):

@@ -41,6 +41,9 @@ inline IValue tuple_of(Stack values) { return c10::ivalue::Tuple::create(std::mo
 // Calls the Python handler of that name. Works from any thread and lets Python's exceptions through.
 IValue call_python(const char* name, Stack arguments);
 
+// The same, for a handler that returns a sequence. torch can crash if Ctrl-C arrives while it converts a tuple.
+Stack call_python_for_list(const char* name, Stack arguments);
+
 // For destructors, which may run while Python has an exception pending. What the handler raises is only printed.
 void notify_python(const char* name, Stack arguments) noexcept;
 

@@ -13,8 +13,7 @@ using Metadata = std::unordered_map<std::string, bool>;
 void describe(const Tensor& tensor, Metadata& metadata) {
   const Memory* memory = memory_of(tensor);
   if (!memory || memory->format < 0) return;
-  const auto keys = ask("describe_format", tensor).toTuple();
-  for (const IValue& key : keys->elements()) metadata[key.toStringRef()] = true;
+  for (const IValue& key : call_python_for_list("describe_format", {tensor})) metadata[key.toStringRef()] = true;
 }
 
 void restore(const Tensor& tensor, Metadata& metadata) {

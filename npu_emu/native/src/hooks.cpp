@@ -1,5 +1,6 @@
-// torch's accelerator hooks, each handed to the part that does the work.
+// torch's accelerator and profiler hooks, each handed to the part that does the work.
 #include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <torch/csrc/profiler/stubs/base.h>
 
 #include "generator.h"
 #include "guard.h"
@@ -26,7 +27,26 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   void resizePrivateUse1Bytes(const Storage& storage, size_t bytes) const override { resize_storage(storage, bytes); }
 };
 
-NPU_EXPOSE(install_hooks, [] { at::RegisterPrivateUse1HooksInterface(new Hooks); });
+// torch's profiler asks the device to time each operator. The chip's time is unknown here, so it reads as zero.
+struct Timers final : torch::profiler::impl::ProfilerStubs {
+  using Event = torch::profiler::impl::ProfilerVoidEventStub;
+
+  bool enabled() const override { return true; }
+  void record(DeviceIndex* device, Event*, int64_t*) const override {
+    if (device) *device = current.device;
+  }
+  float elapsed(const Event*, const Event*) const override { return 0; }
+  void mark(const char*) const override {}
+  void rangePush(const char*) const override {}
+  void rangePop() const override {}
+  void onEachDevice(std::function<void(int)> visit) const override { visit(current.device); }
+  void synchronize() const override {}
+};
+
+NPU_EXPOSE(install_hooks, [] {
+  at::RegisterPrivateUse1HooksInterface(new Hooks);
+  torch::profiler::impl::registerPrivateUse1Methods(new Timers);
+});
 
 }  // namespace
 }  // namespace npu_emu

@@ -32,6 +32,12 @@ void run_control(const c10::OperatorHandle&, Stack* stack) {
   stack->push_back(found->second(arguments.toListRef()));
 }
 
+IValue call_back(const c10::OperatorHandle& callback, const char* name, Stack arguments) {
+  Stack stack{IValue(name), tuple_of(std::move(arguments))};
+  callback.callBoxedForDispatchKey(DispatchKey::CPU, stack);  // past any dispatch mode of the user's
+  return std::move(stack[0]);
+}
+
 }  // namespace
 
 std::mutex& state_mutex() {
@@ -48,9 +54,12 @@ void add_control(const char* name, Control control) { controls().emplace(name, s
 
 IValue call_python(const char* name, Stack arguments) {
   static const auto callback = c10::Dispatcher::singleton().findSchemaOrThrow("npu_emu::callback", "");
-  Stack stack{IValue(name), tuple_of(std::move(arguments))};
-  callback.callBoxedForDispatchKey(DispatchKey::CPU, stack);  // past any dispatch mode of the user's
-  return std::move(stack[0]);
+  return call_back(callback, name, std::move(arguments));
+}
+
+Stack call_python_for_list(const char* name, Stack arguments) {
+  static const auto callback = c10::Dispatcher::singleton().findSchemaOrThrow("npu_emu::callback", "list");
+  return call_back(callback, name, std::move(arguments)).toListRef().vec();
 }
 
 void notify_python(const char* name, Stack arguments) noexcept {

@@ -172,11 +172,10 @@ Entry::Entry(const c10::OperatorHandle& handle, DispatchKey key)
 const Rule& Entry::rule() {
   if (const Rule* known = cached.load(std::memory_order_acquire); C10_LIKELY(known)) return *known;
   const int64_t epoch = rule_epoch;
-  const auto answer = ask("rule", id()).toTuple();
-  const auto& fields = answer->elements();
+  const Stack fields = call_python_for_list("rule", {id()});
   Rule fresh{fields[0].toInt(), fields[1].toInt(), fields[2].toInt(), fields[3].toInt(),
              fields[4].toInt(), fields[5].toInt(), fields[6].toInt(), {}};
-  for (const IValue& mask : fields[7].toTupleRef().elements()) fresh.allowed.push_back(mask.toInt());
+  for (const IValue& mask : Values(fields).slice(7)) fresh.allowed.push_back(mask.toInt());
   TORCH_INTERNAL_ASSERT(fresh.allowed.size() == arguments);
   Lock lock(state_mutex());
   const Rule& kept = *distinct_rules.insert(std::move(fresh)).first;
@@ -226,13 +225,12 @@ void call_or_rescue(const Entry& entry, c10::ArrayRef<IValue> arguments, Stack& 
 
 void run_python_kernel(const Entry& entry, int64_t kernel, Stack& stack) {
   if (kernel < 0) return run_operator(entry, *reinterpret_cast<const c10::OperatorHandle*>(-kernel), stack);
-  const auto results =
-      ask("compute", entry.id(), kernel, for_python(torch::jit::pop(stack, entry.arguments))).toTuple();
+  const Stack results =
+      call_python_for_list("compute", {entry.id(), kernel, for_python(torch::jit::pop(stack, entry.arguments))});
   const auto& returns = entry.op.schema().returns();
-  TORCH_CHECK(results->size() == returns.size(), "The kernel of ", entry.name, " gave ", results->size(),
+  TORCH_CHECK(results.size() == returns.size(), "The kernel of ", entry.name, " gave ", results.size(),
               " results, not ", returns.size());
-  for (size_t i = 0; i < returns.size(); ++i)
-    stack.push_back(conform(entry, results->elements()[i], returns[i].type()));
+  for (size_t i = 0; i < returns.size(); ++i) stack.push_back(conform(entry, results[i], returns[i].type()));
 }
 
 }  // namespace npu_emu
