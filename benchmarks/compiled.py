@@ -12,23 +12,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import timing
 import torch
 import transformers
 
 ROUNDS = 21
 VOCABULARY = 1000
-Step = Callable[[], object]
 
 
-def _ratio(eager: Step, compiled: Step) -> str:
-    def seconds(step: Step) -> float:
-        start = time.process_time()
-        step()
-        return time.process_time() - start
-
-    for _ in range(2):
-        eager(), compiled()
-    return f"{statistics.median(seconds(compiled) / seconds(eager) for _ in range(ROUNDS)):.2f}x"
+def _ratio(eager: timing.Step, compiled: timing.Step) -> str:
+    compiled()  # the first call compiles
+    return f"{statistics.median(timing.time_ratios(eager, compiled, ROUNDS, time.process_time)):.2f}x"
 
 
 def _forward(model: Any, tokens: torch.Tensor) -> None:

@@ -9,39 +9,21 @@ from __future__ import annotations
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+import timing
+
 WORKLOADS = str(Path(__file__).parent / "workloads.py")
 Row = tuple[str, str]  # the work, and what was measured
-Measure = Callable[[], float]
 
 
-def _seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
-def _ratio(baseline: Measure, ours: Measure, rounds: int) -> str:
-    """The median of the rounds' ratios, and their middle half. The side that goes first alternates."""
-    ratios = []
-    for turn in range(rounds):
-        taken = {side: side() for side in ((baseline, ours) if turn % 2 else (ours, baseline))}
-        ratios.append(taken[ours] / taken[baseline])
-    low, median, high = statistics.quantiles(ratios, method="inclusive")
-    return f"{median:.2f}x ({low:.2f} to {high:.2f})"
-
-
-def _time_ratio(baseline: Callable[[], object], ours: Callable[[], object], rounds: int) -> str:
-    baseline(), ours()  # to warm up
-    return _ratio(partial(_seconds, baseline), partial(_seconds, ours), rounds)
+def _time_ratio(baseline: timing.Step, ours: timing.Step, rounds: int) -> str:
+    return timing.summary(timing.time_ratios(baseline, ours, rounds))
 
 
 def _against_cpu(name: str, title: str, rounds: int, dtypes: tuple[str, ...] = ("float32",)) -> Iterator[Row]:
@@ -82,8 +64,9 @@ def _figure(what: str, name: str, device: str, dtype: str, *launcher: str, **var
 def _checked() -> Iterator[Row]:
     launcher = str(Path(sys.executable).with_name("npu-emu")), "check", "--soc", os.environ["NPU_SOC"], "--"
     for name, dtype in (("generate", "float16"), ("train", "float32"), ("fallback", "float32")):
-        plain = partial(_figure, "seconds", name, "npu", dtype)
-        yield f"{dtype} {name} under check, to without", _ratio(plain, partial(plain, *launcher), 3)
+        # Two processes cannot take turns, so each measures itself against the CPU.
+        to_cpu = partial(_figure, "time", name, "npu", dtype)
+        yield f"{dtype} {name} under check, to without", f"{to_cpu(*launcher) / to_cpu():.2f}x"
 
 
 def _imports() -> Iterator[Row]:
@@ -103,7 +86,7 @@ def _memory() -> Iterator[Row]:
 
 def _build() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as cache:
-        seconds = _seconds(partial(_python, "-c", "import torch", NPU_EMU_CACHE_DIR=cache, TMPDIR=cache))
+        seconds = timing.seconds(partial(_python, "-c", "import torch", NPU_EMU_CACHE_DIR=cache, TMPDIR=cache))
     yield "first native build", f"{seconds:.0f} s"
 
 
@@ -114,7 +97,7 @@ WORK: dict[str, Callable[[], Iterator[Row]]] = {
     "train": partial(_against_cpu, "train", "training step", 7),
     "generate": partial(_against_cpu, "generate", "generate", 15),
     "prefill": partial(_against_cpu, "forward", "prefill", 3, _HALF),
-    "decode": partial(_against_cpu, "decode", "decode", 15, _HALF),
+    "decode": partial(_against_cpu, "decode", "decode", 21, _HALF),
     "compile": _compiled,
     "check": _checked,
     "import": _imports,

@@ -1,19 +1,20 @@
 """The programs that are timed. Each function sets one up for a device and returns a step to repeat.
 
-As a script it runs a few steps of one, and writes their time or the peak resident memory to a file:
+As a script it writes one figure to a file: a workload's time as a ratio to the CPU's, or its peak resident memory.
 
-python benchmarks/workloads.py {seconds,memory} WORKLOAD DEVICE DTYPE FILE
+python benchmarks/workloads.py {time,memory} WORKLOAD DEVICE DTYPE FILE
 """
 
 from __future__ import annotations
 
 import resource
+import statistics
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import timing
 import torch
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging
@@ -96,13 +97,15 @@ def decode(device: str, dtype: str) -> Step:
 
 
 def main(what: str, workload: str, device: str, dtype: str, file: str) -> None:
-    step = globals()[workload](device, dtype)
-    step()  # to warm up
-    start = time.perf_counter()
-    for _ in range(2):
-        step()
-    figures = {"seconds": time.perf_counter() - start, "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
-    Path(file).write_text(str(figures[what]))
+    make = globals()[workload]
+    step = make(device, dtype)
+    if what == "time":
+        figure = statistics.median(timing.time_ratios(make("cpu", dtype), step, rounds=5))
+    else:
+        for _ in range(3):
+            step()
+        figure = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    Path(file).write_text(str(figure))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,32 @@
+"""Ratios of times, taken so that a machine whose speed drifts slows both sides alike."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+
+Step = Callable[[], object]
+Clock = Callable[[], float]
+
+
+def seconds(step: Step, clock: Clock = time.perf_counter) -> float:
+    start = clock()
+    step()
+    return clock() - start
+
+
+def time_ratios(baseline: Step, ours: Step, rounds: int, clock: Clock = time.perf_counter) -> list[float]:
+    """Our time over the baseline's, for each round after a warm-up. The side that goes first alternates."""
+    baseline(), ours()
+    ratios = []
+    for turn in range(rounds):
+        taken = {step: seconds(step, clock) for step in ((baseline, ours) if turn % 2 else (ours, baseline))}
+        ratios.append(taken[ours] / taken[baseline])
+    return ratios
+
+
+def summary(ratios: list[float]) -> str:
+    """The median, and the middle half."""
+    low, median, high = statistics.quantiles(ratios, method="inclusive")
+    return f"{median:.2f}x ({low:.2f} to {high:.2f})"
