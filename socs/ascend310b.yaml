@@ -20,7 +20,7 @@ foreach_optimizers:
   value: false
   source: "Ascend/pytorch: torch_npu/utils/_optim.py"
   confidence: source
-dtype_family:
+family:
   value: 310B
   source: "the product tables of the aclnn documents in hicann/ops-math, ops-nn, ops-cv and ops-transformer"
   confidence: source

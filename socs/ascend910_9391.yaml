@@ -12,7 +12,7 @@ system_memory:
   value: 2.73 GiB
   source: "sgl-project/sglang issue 29838: a 64 GiB part shows 61.27 GiB; assumed alike for 32 GiB parts"
   confidence: inferred
-dtype_family:
+family:
   value: "910_93"
   source: "the product tables of the aclnn documents in hicann/ops-math, ops-nn, ops-cv and ops-transformer"
   confidence: source

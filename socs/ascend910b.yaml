@@ -12,7 +12,7 @@ system_memory:
   value: 3.04 GiB
   source: "vllm-project/vllm-ascend issue 1127: a 64 GiB part shows 60.96 GiB; assumed alike for 32 GiB parts"
   confidence: inferred
-dtype_family:
+family:
   value: 910B
   source: "the product tables of the aclnn documents in hicann/ops-math, ops-nn, ops-cv and ops-transformer"
   confidence: source

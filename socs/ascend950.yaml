@@ -12,7 +12,7 @@ unpadded_from_cann:
   value: 9.1.0
   source: "Ascend/pytorch: torch_npu/csrc/core/npu/NPUCachingAllocator.cpp AddPadSize"
   confidence: source
-dtype_family:
+family:
   value: "950"
   source: "the product tables of the aclnn documents in hicann/ops-math, ops-nn, ops-cv and ops-transformer"
   confidence: source

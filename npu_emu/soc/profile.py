@@ -126,7 +126,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     # Dtypes and limits
     kernel_table: Annotated[Path, _about("The table of the aclnn kernel behind each operator's arguments.")]
     dtype_table: Annotated[Path, _about("The table of the dtypes that each aclnn kernel takes.")]
-    dtype_family: Annotated[str, _about("The family whose rows apply, in each table with a `families` column.")]
+    family: Annotated[str, _about("The family whose rows apply, in each table with a `families` column.")]
     kernel_dtypes: Annotated[
         dict[str, tuple[str, ...]], _about("Dtype lists that replace the table's, by aclnn kernel.")
     ] = {}
@@ -259,15 +259,15 @@ class Profile(Facts, frozen=True, kw_only=True):
 
     def fused_fact(self, op: str, name: str) -> tables.Fact | None:
         """What `fused_tables` say of an overload such as `npu::npu_rms_norm` on this chip."""
-        facts = tables.facts(self.fused_tables, self.dtype_family, "op")
+        facts = tables.facts(self.fused_tables, self.family, "op")
         overload = op.removeprefix("npu::")
         return facts.get((overload, name)) or facts.get((overload.partition(".")[0], name))
 
     def collective_fact(self, name: str) -> tables.Fact:
         """What `collective_table` says of this chip under a name such as `reduced_dtypes`."""
-        fact = tables.facts((self.collective_table,), self.dtype_family).get(("", name))
+        fact = tables.facts((self.collective_table,), self.family).get(("", name))
         if fact is None:
-            raise ProfileError(f"{self.collective_table}: no row gives {name!r} for {self.dtype_family!r} or for '*'.")
+            raise ProfileError(f"{self.collective_table}: no row gives {name!r} for {self.family!r} or for '*'.")
         return fact
 
     def table_row(self, op: str, layout: str = "dense") -> tables.Row | None:

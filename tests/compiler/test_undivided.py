@@ -44,7 +44,8 @@ def step(function, x):
     with npu_emu.record() as found:
         result = function(x)
         result.square().sum().backward()
-    return (result, x.grad), {(each.kind, each.op) for each in found}
+    # A chip whose compiler is unknown adds a finding about compiling as such.
+    return (result, x.grad), {(each.kind, each.op) for each in found if each.op != "torch.compile"}
 
 
 @pytest.mark.parametrize(("op", "rank", "function"), CASES)

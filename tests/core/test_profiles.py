@@ -93,7 +93,7 @@ def test_a_users_profile_drives_the_device(write):
         b"\xfe\xff" + "extends: A5\r\nmemory: 16 GIB".encode("utf-16-be"),
         "extends:\tAscend950\t# ours\rmemory:\t16384 MiB \r\r",
         "extends: a5\nmemory: 017179869184",
-        "extends: 950\nmemory: 17_179_869_184\ndtype_family: 950\nname: 950\ndevices: 08",
+        "extends: 950\nmemory: 17_179_869_184\nfamily: 950\nname: 950\ndevices: 08",
         "---\nformat: 1\nextends: 'ascend950'  # ours\n"
         "memory: {value: 17179869184, source: a ruler, confidence: Inferred}\n",
     ],
@@ -207,8 +207,8 @@ def test_a_small_memory_keeps_the_chips_usable_share(write):
 
 
 def test_a_name_that_looks_like_a_number_keeps_its_spelling(write):
-    profile = load(write("extends: 910_9382\ndtype_family: 910_93\naliases: [0950]\ndevices: 010"))
-    assert (profile.soc_version, profile.dtype_family, profile.aliases, profile.devices) == (
+    profile = load(write("extends: 910_9382\nfamily: 910_93\naliases: [0950]\ndevices: 010"))
+    assert (profile.soc_version, profile.family, profile.aliases, profile.devices) == (
         253,
         "910_93",
         ("0950",),

@@ -180,7 +180,7 @@ def test_the_shipped_profiles_conform(soc):
         ("vector_cores: 4", "key 'vector_cores' has no source"),
         ("vector_core: 4", "Did you mean 'vector_cores'"),
         ("native_operators: [fmax.Out]", "no overload is named 'aten::fmax.Out'"),
-        ("dtype_family: 310X", "the dtype table has only"),
+        ("family: 310X", "the dtype table has only"),
         ("dvm: true\nunified_buffer: 512", "leaves nothing of 'unified_buffer'"),
         ("kernel_table: mine.yaml", "the table has no column"),
     ],

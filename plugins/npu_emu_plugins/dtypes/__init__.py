@@ -12,9 +12,9 @@ from . import copies, operators, tables
 def npu_configure(profile: Profile) -> None:
     """A misspelt override would otherwise be ignored in silence."""
     families = tables.families(profile)
-    if families and profile.dtype_family not in families:
+    if families and profile.family not in families:
         known = ", ".join(sorted(families))
-        raise ProfileError(f"{profile.file}: key 'dtype_family': the dtype table has only {known}.")
+        raise ProfileError(f"{profile.file}: key 'family': the dtype table has only {known}.")
     origin = f"{profile.file}: key 'kernel_dtypes'"
     for kernel, names in profile.kernel_dtypes.items():
         if kernel not in (kernels := tables.kernel_names(profile)):

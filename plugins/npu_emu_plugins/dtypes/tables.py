@@ -133,7 +133,7 @@ def _overridden(profile: Profile, support: Support) -> Support:
 def supports_of(profile: Profile, kernel: str) -> dict[str, Support]:
     """By parameter. The profile's `kernel_dtypes` replaces the list of the kernel's data, not that of its indices."""
     supports = {}
-    rows = _grouped(profile.dtype_table, profile.dtype_family, _DTYPE_COLUMNS).get(kernel, [])
+    rows = _grouped(profile.dtype_table, profile.family, _DTYPE_COLUMNS).get(kernel, [])
     for row in rows:
         overridden = kernel in profile.kernel_dtypes and row["dtypes"] == rows[0]["dtypes"]
         for parameter in _items(row["parameters"]):
@@ -145,7 +145,7 @@ def supports_of(profile: Profile, kernel: str) -> dict[str, Support]:
 def routes_of(profile: Profile, op: str) -> list[Route]:
     """The routes of an overload such as `aten::add.Tensor`, in the order in which to try them."""
     path, routes = profile.kernel_table, []
-    for row in _grouped(path, profile.dtype_family, _KERNEL_COLUMNS).get(op.removeprefix("aten::"), []):
+    for row in _grouped(path, profile.family, _KERNEL_COLUMNS).get(op.removeprefix("aten::"), []):
         pairs = (each.partition("=") for each in _items(row["arguments"]))
         parameters = {argument: parameter or argument for argument, _, parameter in pairs}
         supports = supports_of(profile, row["kernel"])

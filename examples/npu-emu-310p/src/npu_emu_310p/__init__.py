@@ -52,7 +52,7 @@ def npu_op_constraints(op: Operator, profile: Profile, settings: Settings) -> Ru
     base = op.name.partition(".")[0].removesuffix("_")
     factors = (_FACTORS | _WHOLE).get(base)
     # The family, not the name, so that a profile that extends this one has the policy too.
-    if profile.dtype_family != "310P" or factors is None or op.layout != "dense":
+    if profile.family != "310P" or factors is None or op.layout != "dense":
         return None
 
     import torch  # not at the top, since `npu-emu socs` loads plugins and is quick without it

@@ -42,7 +42,7 @@ dvm:
   value: false
   source: "Ascend/pytorch: test/test_dvm.py skips every Ascend310 chip"
   confidence: source
-dtype_family:
+family:
   value: 310P
   source: "the Atlas inference series in the product tables of hicann/ops-math and ops-nn"
   confidence: source
