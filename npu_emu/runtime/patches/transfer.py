@@ -159,7 +159,8 @@ def install() -> None:
     _patch_each(lists.TAKING_DEVICES, _on_npu)
     _patch_each(lists.TAKING_BACKENDS, _over_hccl)
     _patch_each(lists.NOT_FOOLED, without_cuda)
-    _patch_each({"torch.utils._triton": "has_triton"}, lambda original: False)
+    # torch's CUDA wheels bring NVIDIA's Triton, whose probes would ask the npu for a CUDA capability.
+    _patch_each({"torch.utils._triton": "has_triton has_triton_package"}, lambda original: False)
     _patch_each({"torch.jit": "script script_method"}, lambda original, obj, *arguments, **keywords: obj)
     torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(torch.Tensor.to)  # type: ignore[attr-defined]
     vars(torch.profiler).update(
