@@ -11,6 +11,13 @@ import npu_emu
 from npu_emu.compiler import explain
 
 
+@pytest.fixture(autouse=True)
+def chip():
+    """On a chip with undocumented kernels, each overload and the compiler itself leave doubts of their own."""
+    with npu_emu.use("ascend910b"):
+        yield
+
+
 def labels(x, *shape):
     return x.new_zeros(shape, dtype=torch.int64)
 
@@ -44,8 +51,7 @@ def step(function, x):
     with npu_emu.record() as found:
         result = function(x)
         result.square().sum().backward()
-    # A chip whose compiler is unknown adds a finding about compiling as such.
-    return (result, x.grad), {(each.kind, each.op) for each in found if each.op != "torch.compile"}
+    return (result, x.grad), {(each.kind, each.op) for each in found}
 
 
 @pytest.mark.parametrize(("op", "rank", "function"), CASES)
