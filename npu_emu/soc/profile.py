@@ -341,12 +341,13 @@ class Profile(Facts, frozen=True, kw_only=True):
     def grounds(self, *keys: str) -> Evidence:
         """The evidence for refusing a call because of some keys: that of a doubted one, or else of the first.
 
-        A value that is given without a confidence is firm.
+        A value that is given without a confidence is firm, and so is an optional key's default.
         """
         for key in keys:
             if key in self.doubted:
                 return self.evidence[key]
-        return Evidence(self.evidence[keys[0]].source, "source")
+        given = self.evidence.get(keys[0])
+        return Evidence(given.source if given else f"the default of {keys[0]}", "source")
 
     def _grouped(self, path: Path, column: str) -> Mapping[str, list[tables.Row]]:
         return tables.grouped(path, self.family, column, self._releases, self.base_family)

@@ -84,6 +84,18 @@ def test_a_users_profile_drives_the_device(write):
     assert [finding.op for finding in findings if finding.kind == "fallback"] == ["aten::sin"]
 
 
+def test_a_profile_that_leaves_out_every_optional_key_drives_the_device(write):
+    """As one does that was written before those keys existed."""
+    shipped = load("910b")
+    required = {each.name: getattr(shipped, each.name) for each in msgspec.structs.fields(Facts) if each.required}
+    path = write(
+        msgspec.json.encode(required, enc_hook=lambda value: int(value) if isinstance(value, int) else str(value))
+    )
+    with npu_emu.use(path) as profile:
+        assert {profile.grounds(key).confidence for key in Facts.__struct_fields__} == {"source"}
+        assert (torch.ones(2, device="npu") * 3 > 2).all()
+
+
 @pytest.mark.parametrize(
     "content",
     [
