@@ -74,7 +74,7 @@ def test_the_variable_takes_a_variant() -> None:
 def test_the_command_line_knows_it(tmp_path: Path) -> None:
     program = shutil.which("npu-emu", path=Path(sys.executable).parent) or "npu-emu"
     assert "Ascend310P3" in output(program, "socs", COLUMNS="200")
-    assert "npu-emu-310p 0.1.0" in output(program, "plugins", COLUMNS="200")
+    assert "npu-emu-310p 0.2.0" in output(program, "plugins", COLUMNS="200")
 
     script = tmp_path / "infer.py"
     script.write_text("import torch\nx = torch.ones(2, 2).npu()\nx @ x\nx.bfloat16()")
