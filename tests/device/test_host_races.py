@@ -94,6 +94,30 @@ def test_an_array_that_is_dropped_beside_its_event_need_not_have_been_read(found
     assert kinds(found) == expected
 
 
+@pytest.mark.parametrize(("waits", "expected"), [(False, ["unverified", "race"]), (True, [])])
+def test_an_array_that_is_made_after_the_copys_event_needs_its_wait(found, waits, expected):
+    host, event = twos().to("cpu", non_blocking=True), torch.npu.Event()
+    event.record()
+    if waits:
+        event.synchronize()
+    array = host.numpy()
+    assert (array == 2).all() == waits
+    del array
+    assert kinds(found) == expected
+
+
+def test_arrays_may_be_set_aside_with_one_event_on_a_stream_for_copies(found):
+    side = torch.npu.Stream()
+    for _ in range(3):
+        sources = [twos(), twos().view(2, 2).T, twos().int()]
+        with torch.npu.stream(side):
+            side.wait_stream(torch.npu.default_stream())
+            arrays = [each.to("cpu", non_blocking=True, copy=True).numpy() for each in sources]
+            torch.Event(blocking=True).record(side)
+        del arrays
+    assert set(kinds(found)) == {"unverified"}
+
+
 @pytest.mark.parametrize(("fate", "expected"), [("dropped", []), ("kept", ["race"]), ("uploaded", ["race"])])
 def test_the_source_of_a_download_may_be_overwritten_once_nobody_can_read_its_target(found, fate, expected):
     x, side = twos(), torch.npu.Stream()

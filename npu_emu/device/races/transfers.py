@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -36,18 +36,29 @@ def _early_access(copy: Sequence[Any], write: bool, place: int) -> None:
     _report(Access(*copy), write, places.numbered(place))
 
 
-def _pending_download(tensor: Tensor) -> tuple[int, Sequence[Any], bool] | None:
-    """Its number on its stream, the copy, and whether an event follows it."""
-    return cpp.pending_download(tensor) if findings.listening() else None
+class _Download(NamedTuple):
+    number: int
+    """On its stream."""
+    copy: Access
+    has_event: bool
+    """Whether an event has been recorded after it."""
+
+
+def _pending_download(tensor: Tensor) -> _Download | None:
+    if not (findings.listening() and (found := cpp.pending_download(tensor))):
+        return None
+    number, copy, has_event = found
+    return _Download(number, Access(*copy), has_event)
 
 
 def watch_array(array: object, tensor: Tensor) -> None:
     """An array may be made now and read after a wait. One that is gone before any wait was read too early.
 
-    A program that keeps the array and records an event may just have lost interest, as a server's warm-up does.
+    An array that is made before the copy's event, and outlives its line, may instead have been set aside with that
+    event and never used, as in a server's warm-up.
     """
     if download := _pending_download(tensor):
-        copy, where = Access(*download[1]), frames.current_places()
+        copy, where = download.copy, frames.current_places()
         message = (
             f"NumPy gets pinned memory that {copy} may still be writing. "
             "Its reads cannot be checked, so the array holds garbage until the host waits."
@@ -56,7 +67,10 @@ def watch_array(array: object, tensor: Tensor) -> None:
 
         def check() -> None:
             now = _pending_download(tensor)
-            if now and now[:2] == download[:2] and (not now[2] or frames.current_places() == where):
+            if not now or (now.number, now.copy) != (download.number, copy):
+                return
+            is_set_aside = now.has_event and not download.has_event and frames.current_places() != where
+            if not is_set_aside:
                 _report(copy, False, where)
 
         weakref.finalize(array, check)
