@@ -1,7 +1,8 @@
 """Known findings, kept in a file so that only new ones fail.
 
 A finding is known by its chip, kind, operator and condition, and by the file and the text of both the user's line and
-the library's. So it may move within the file, and the project may move, but a second copy of a line is new.
+the library's. So it may move within the file, and the project may move, but a second copy of a line is new. All
+gradients share the line of `backward()`, so for them the forward operator's line takes the library's place.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from npu_emu import files
 from npu_emu.errors import ConfigError, ProfileError
 from npu_emu.findings import Kind, is_rounding
 from npu_emu.report import chips, machine, parsing, wording
-from npu_emu.report.model import EVERY_TIME, Occurrence, Report, chip_of, is_hosts_limit, source_line
+from npu_emu.report.model import EVERY_TIME, Occurrence, Report, cause, chip_of, is_hosts_limit, source_line
 from npu_emu.report.text import encodable
 from npu_emu.soc import loader
 
@@ -106,6 +107,7 @@ def _seen(report: Report, root: Path) -> dict[Known, list[Occurrence]]:
     seen: dict[Known, list[Occurrence]] = {}
     for each in report.occurrences:
         if each.status != "ignored" and not (is_hosts_limit(found := each.finding) or is_rounding(found)):
+            inner = cause(found) if found.forward_file else (found.library_file, found.library_line)
             entry = Known(
                 file=spelt(found.file),
                 line=found.line,
@@ -113,9 +115,9 @@ def _seen(report: Report, root: Path) -> dict[Known, list[Occurrence]]:
                 kind=found.kind,
                 op=found.op,
                 condition=encodable(found.condition),
-                library_file=spelt(found.library_file),
-                library_line=found.library_line,
-                library_code=source_line(found.library_file, found.library_line),
+                library_file=spelt(inner[0]),
+                library_line=inner[1],
+                library_code=source_line(*inner),
                 socs=parsing.Words(),
             )
             seen.setdefault(_normalised(entry, each.soc), []).append(each)
@@ -149,7 +151,8 @@ def apply(report: Report, known: list[Known], root: Path) -> None:
             unclaimed[_identity(entry)] -= 1
             for each in seen[entry]:
                 each.status = "baseline"
-                if entry.condition is None and (each.finding.condition or each.finding.library_file):
+                found = each.finding
+                if entry.condition is None and (found.condition or found.library_file or found.forward_file):
                     vague.append(entry)
     finished, showed = _finished(report), set(map(_identity, seen))
     if gone := [each for each in known if each.socs[0] in finished and _identity(each) not in showed]:

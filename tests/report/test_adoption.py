@@ -58,6 +58,19 @@ def test_a_baseline_knows_a_condition_and_a_librarys_line(check):
     new([("mask", 4), ("", 3)], status=0)
 
 
+def test_a_baseline_knows_a_gradient_by_its_forward_line(check):
+    Path("model.py").write_text("x = first(x)\nx = second(x)\n")
+    code = """
+        from pretend import *
+        for line in {}:
+            forward = dict(forward_file=os.path.abspath("model.py"), forward_line=line)
+            writer.finding(findings.Finding(kind="error", op="aten::mm", message="no", file=__file__, **forward))
+    """
+    check("--baseline", "known.json", "--update-baseline", code=code.format([1]))
+    result = check("--baseline", "known.json", code=code.format([1, 2]), status=1).first
+    assert [[each["forward_line"] for each in result[key]] for key in ("suppressed", "findings")] == [[1], [2]]
+
+
 def test_an_entry_without_a_condition_matches_any_and_the_report_says_so(check, known):
     Path("known.json").write_text(Path("known.json").read_text().replace('"condition": "",', ""))
     head = f"{HEAD}import functools; report = functools.partial(report, condition='dtype')\n"
