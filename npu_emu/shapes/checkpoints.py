@@ -26,6 +26,7 @@ _COMPANIONS = (
     ".metadata",
 )
 _POINTERS = "latest*"  # names the folder beside it to resume from
+_UNFINISHED = ".incomplete"  # a download that the Hub's client will resume
 _BEGAN = time.time()
 
 _made: set[str] = set()
@@ -33,7 +34,7 @@ _made: set[str] = set()
 
 
 def _is_weights(path: str) -> bool:
-    if path in _made or not os.path.isfile(path) or path.endswith(SUFFIX):
+    if path in _made or not os.path.isfile(path) or path.endswith((SUFFIX, _UNFINISHED)):
         return False
     with suppress(OSError), io.FileIO(path) as file:
         start = file.read(len(STUB))

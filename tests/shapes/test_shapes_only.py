@@ -78,6 +78,7 @@ def test_a_real_checkpoint_is_neither_replaced_nor_removed(tmp_path):
     (kept / "config.json").write_text("{}")
     (tmp_path / "latest").write_text("checkpoint-1")
     before = {each: each.read_bytes() for each in kept.iterdir()}
+    (tmp_path / "blob.incomplete").write_bytes(before[kept / "bare"][:200])
     save_file({"large": torch.ones(512, 512), "small": torch.full([2], 5.0)}, whole := tmp_path / "whole")
     (tmp_path / "header").write_bytes(whole.read_bytes()[: -(512 * 512 + 2) * 4])
     shapes_only(f"""
@@ -119,6 +120,9 @@ def test_a_real_checkpoint_is_neither_replaced_nor_removed(tmp_path):
         pathlib.Path("config.json").write_text("other")
         pathlib.Path("model.safetensors.index.json").write_text("other")
         pathlib.Path("model.safetensors").unlink()
+        with open("../blob.incomplete", "ab") as file:  # as huggingface_hub resumes a download
+            file.write(pathlib.Path("bare").read_bytes()[file.tell():])
+        shutil.move("../blob.incomplete", "../blob")
         os.mkdir("../checkpoint-2")
         torch.save(hollow, "../checkpoint-2/model.pt")
         for name in ("../checkpoint-1", "../checkpoint-2"):
@@ -126,6 +130,7 @@ def test_a_real_checkpoint_is_neither_replaced_nor_removed(tmp_path):
     """)
     assert {each: each.read_bytes() for each in kept.iterdir() if each.suffix != ".shapes-only"} == before
     assert (tmp_path / "latest").read_text() == "checkpoint-1"
+    assert (tmp_path / "blob").read_bytes() == before[kept / "bare"]
     for name in ("new.pt", "small.pt", "new.safetensors", "arrays.npz", *["scripted.pt"] * bool(TORCHSCRIPT)):
         assert (written := (tmp_path / name).read_bytes()).startswith(STUB) and len(written) < 200
     with pytest.raises(pickle.UnpicklingError):
