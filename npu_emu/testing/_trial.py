@@ -84,9 +84,7 @@ def _has_non_finite(observed: Observed) -> bool:
 
 
 def _judge_error(error: Exception, found: Sequence[findings.Finding]) -> tuple[Verdict, str]:
-    # One line of torch_npu's errors holds the time, which would tell equal failures apart.
-    lines = (line for line in str(error).splitlines() if not line.startswith("[ERROR] "))
-    detail = f"{type(error).__name__}: " + "\n".join(lines)
+    detail = f"{type(error).__name__}: {findings.unstamped(str(error))}"
     if isinstance(error, NotEmulatedError):
         return "gap", detail
     is_refusal = any(each.kind in ("error", "memory") and each.message in detail for each in found)
@@ -95,7 +93,7 @@ def _judge_error(error: Exception, found: Sequence[findings.Finding]) -> tuple[V
 
 def _own_rules(found: Sequence[findings.Finding], others: Sequence[findings.Finding]) -> list[findings.Finding]:
     """The `numerics` findings of one side that the other side lacks."""
-    site = attrgetter("op", "condition", "file", "line", "library_file", "library_line")
+    site = attrgetter("op", "condition", "message", "file", "line", "library_file", "library_line")
     shared = set(map(site, others))
     return [each for each in found if each.kind == "numerics" and site(each) not in shared]
 

@@ -170,6 +170,13 @@ def test_saturation_explains_a_difference_only_where_there_is_something_to_satur
     assert failure(lambda x: x + x.is_npu, torch.ones(()), socs="310b").outcomes["310b"].verdict == "differs"
 
 
+def test_one_rule_may_round_to_another_width_on_each_chip(tmp_path):
+    (coarse := tmp_path / "coarse.yaml").write_text("extends: ascend910b\nhf32_mantissa_bits: 7\n")
+    x = torch.linspace(-3.1, 1, 8).view(1, 1, 8)
+    (outcome,) = failure(lambda x: torch.conv1d(x, x[..., :1]), x, socs=coarse, against="910b").outcomes.values()
+    assert (outcome.verdict, [each.condition for each in outcome.causes]) == ("numerics", ["hf32", "hf32"])
+
+
 def test_one_chip_is_held_against_another_and_the_rule_that_differs_is_named():
     def layer(x):
         return torch.nn.functional.gelu(torch.conv1d(x, x[..., :1]))
