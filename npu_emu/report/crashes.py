@@ -7,7 +7,7 @@ import re
 import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from npu_emu import config, frames
@@ -28,6 +28,13 @@ _OF_VALUES = re.compile(
 _OUR_FOLDERS = (os.path.dirname(frames.__file__) + os.sep, f"{os.sep}npu_emu_plugins{os.sep}")
 
 
+def _texts(error: traceback.TracebackException) -> Iterator[str]:
+    """What an exception says with its notes, and then what its cause and the members of a group say."""
+    yield "".join(error.format_exception_only()).strip()
+    for inner in filter(None, [error.__cause__, *(getattr(error, "exceptions", None) or ())]):
+        yield from _texts(inner)
+
+
 def of_this_process() -> Crash | None:
     """At exit, the exception that ended it. pytest sets the same attribute for a test that failed."""
     error = getattr(sys, "last_value", None)
@@ -39,7 +46,7 @@ def of_this_process() -> Crash | None:
     places = [(frame.f_code.co_filename, line) for frame, line in reversed(steps)]
     file, line = next((place for place in places if frames.owner(place[0])), frames.NOWHERE)
     from_device = any(folder in innermost for innermost, _ in places[:1] for folder in _OUR_FOLDERS)
-    message = traceback.format_exception_only(error)[-1].strip()[:_LONGEST_MESSAGE]
+    message = "\n".join(_texts(traceback.TracebackException.from_exception(error, limit=0)))[:_LONGEST_MESSAGE]
     return Crash(time.monotonic(), type(error).__name__, message, frames.absolute(file), line, from_device)
 
 
@@ -54,10 +61,19 @@ def _first(run: Run) -> Crash | None:
     return next((each for each in own if each.message.partition("\n")[0] in run.output), None)
 
 
+def _clues(crash: Crash) -> str:
+    """A port's own folders and scripts are often named after the npu, which says nothing about a crash."""
+    message = crash.message
+    for folder in sorted((sys.prefix, os.getcwd()), reverse=True):  # either may lie within the other
+        message = message.replace(folder.rstrip(os.sep), "")
+    module = os.path.basename(crash.file) if frames.owner(crash.file) is frames.Owner.LIBRARY else ""
+    return f"{message} {source_line(crash.file, crash.line)} {module}"
+
+
 def _blame(run: Run, crash: Crash) -> tuple[Blame, str]:
     if crash.from_device:
         return "likely", "it comes from torch_npu"
-    if _OF_DEVICES.search(f"{crash.message} {source_line(crash.file, crash.line)} {os.path.basename(crash.file)}"):
+    if _OF_DEVICES.search(_clues(crash)):
         return "likely", "it concerns a device"
     if any(each.condition == "stand_in" for each in run.tally.findings):
         return "possibly", "the program has read stand-in values"

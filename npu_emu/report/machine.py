@@ -148,11 +148,17 @@ def _suite(report: Report, run: Run, entries: list[Entry]) -> Element:
     return suite
 
 
+def _suite_not_run(soc: str) -> Element:
+    suite = Element("testsuite", name=printable(soc))
+    SubElement(SubElement(suite, "testcase", classname=printable(soc), name="command"), "skipped", message="not run")
+    return suite
+
+
 def as_junit(report: Report) -> str:
     """A suite for each chip, with a case for the command and one for each entry. It follows Jenkins's junit-10.xsd."""
     entries = report.entries() + report.suppressed()
     root = Element("testsuites", name="npu-emu check")
-    root.extend([_suite(report, run, entries) for run in report.runs])
+    root.extend([*(_suite(report, run, entries) for run in report.runs), *map(_suite_not_run, report.not_run)])
     for element in (root, *root):
         for name, tag in _JUNIT_TOTALS.items():
             element.set(name, str(len(element.findall(f".//{tag}"))))

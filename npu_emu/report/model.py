@@ -29,6 +29,7 @@ DOES_NOT_FIT = "does_not_fit"
 """Likewise, of a job that went on with shapes only although its device was too small."""
 WORKSPACE_SHARE = 0.1
 """Of a device, the margin for operators' workspaces, whose sizes are not published."""
+_SLIGHT = (("unverified", "usual"), ("unverified", "quiet"), ("numerics", "quiet"))
 
 Status = Literal["new", "baseline", "ignored"]
 Stop = Literal["timed out", "interrupted"]
@@ -291,8 +292,7 @@ class Report:
 
     def is_minor(self, entry: Entry) -> bool:
         """Such entries can run to dozens for one call of a model, so each form shows them briefly or not at all."""
-        is_slight = entry.weight == "quiet" or (entry.kind, entry.weight) == ("unverified", "usual")
-        return is_slight and not self.fails(entry)
+        return (entry.kind, entry.weight) in _SLIGHT and not self.fails(entry)
 
     def doubted_on(self, entry: Entry) -> list[str]:
         """The chips that lack this error only because the evidence for them is weak."""

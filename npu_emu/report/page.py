@@ -26,6 +26,19 @@ def _ticks(largest: float) -> list[float]:
     return [step * number for number in range(math.ceil(largest / step) + 1)]
 
 
+class _Scale:
+    """A chart's vertical axis, from 0 to a round number of bytes above the peak."""
+
+    def __init__(self, peak: int) -> None:
+        unit, name = next((unit, name) for unit, name in _UNITS if peak >= unit)
+        ticks = _ticks(1.05 * peak / unit)
+        self.top = unit * ticks[-1]
+        self.ticks = [(self.y(tick * unit), f"{tick:g} {name}") for tick in ticks]
+
+    def y(self, size: float) -> float:
+        return round(_HEIGHT * (1 - size / self.top), 1)
+
+
 def _progress(run: Run, runs: Sequence[Run]) -> list[tuple[float, int]]:
     """Each point's share of the program. Chips differ in a few allocations, so each whole run counts its own."""
     whole = run.timeline[-1].allocations
@@ -37,23 +50,18 @@ def _progress(run: Run, runs: Sequence[Run]) -> list[tuple[float, int]]:
 def _chart(report: Report) -> dict[str, Any] | None:
     if not (peak := max((run.peak for run in report.runs if run.timeline and not run.usage), default=0)):
         return None
-    unit, name = next((unit, name) for unit, name in _UNITS if peak >= unit)
-    sizes = _ticks(1.05 * peak / unit)
-
-    def y(size: float) -> float:
-        return round(_HEIGHT * (1 - size / (unit * sizes[-1])), 1)
-
+    scale = _Scale(peak)
     return {
         "width": _WIDTH,
         "height": _HEIGHT,
         "x_ticks": [(_WIDTH * tick / 100, f"{tick:g}%") for tick in _ticks(100)],
-        "y_ticks": [(y(tick * unit), f"{tick:g} {name}") for tick in sizes],
+        "y_ticks": scale.ticks,
         "lines": [
             {
                 "run": run,
                 "colour": number % _COLOURS,
-                "points": " ".join(f"{_WIDTH * share:.1f},{y(size)}" for share, size in _progress(run, report.runs)),
-                "limit": y(run.capacity) if run.capacity <= unit * sizes[-1] else None,
+                "points": " ".join(f"{_WIDTH * at:.1f},{scale.y(size)}" for at, size in _progress(run, report.runs)),
+                "limit": scale.y(run.capacity) if run.capacity <= scale.top else None,
             }
             for number, run in enumerate(report.runs)
             if run.timeline
@@ -65,15 +73,10 @@ def _step_chart(run: Run) -> dict[str, Any]:
     """The parts of a step's memory, stacked, over a band of its phases."""
     assert run.usage
     points, peak = run.usage.step, run.usage.peak
-    unit, name = next((unit, name) for unit, name in _UNITS if peak >= unit)
-    sizes, width = _ticks(1.05 * peak / unit), _WIDTH / len(points)
-
-    def y(size: float) -> float:
-        return round(_HEIGHT * (1 - size / (unit * sizes[-1])), 1)
-
+    scale, width = _Scale(peak), _WIDTH / len(points)
     tops = [list(accumulate(point.parts[part] for part in PARTS)) for point in points]
     areas = {
-        part: f"M0,{_HEIGHT}" + "".join(f"V{y(top[at])}h{width:.3f}" for top in tops) + f"V{_HEIGHT}z"
+        part: f"M0,{_HEIGHT}" + "".join(f"V{scale.y(top[at])}h{width:.3f}" for top in tops) + f"V{_HEIGHT}z"
         for at, part in enumerate(PARTS)
         if any(point.parts[part] for point in points)
     }
@@ -85,11 +88,11 @@ def _step_chart(run: Run) -> dict[str, Any]:
     return {
         "width": _WIDTH,
         "height": _HEIGHT,
-        "y_ticks": [(y(tick * unit), f"{tick:g} {name}") for tick in sizes],
+        "y_ticks": scale.ticks,
         "areas": areas,
         "bands": bands,
-        "peak": (round(width * ([top[-1] for top in tops].index(peak) + 0.5), 1), y(peak)),
-        "limits": [(y(fit.capacity), fit) for fit in run.fits if fit.capacity <= unit * sizes[-1]][:1],
+        "peak": (round(width * ([top[-1] for top in tops].index(peak) + 0.5), 1), scale.y(peak)),
+        "limits": [(scale.y(fit.capacity), fit) for fit in run.fits if fit.capacity <= scale.top][:1],
     }
 
 

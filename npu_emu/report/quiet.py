@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from npu_emu.report import details, wording
-from npu_emu.report.model import Entry, Occurrence, Report, cause
+from npu_emu.report.model import Entry, Occurrence, Report, Run, cause
 from npu_emu.report.text import printable
 from npu_emu.report.wording import distinct
 
@@ -38,21 +38,26 @@ def _where(group: list[Occurrence]) -> str:
     return printable(f"{ops} at {places}" + (f"; in {names}" if names else ""))
 
 
+def _is_whole(run: Run) -> bool:
+    """Whether a rule that left no finding can be taken not to apply."""
+    return run.used_npu and not (run.failure or run.incomplete)
+
+
 def roundings(report: Report, entries: Iterable[Entry]) -> list[Rounding]:
-    """Those that differ between the chips come first. A chip on which the command failed may not have got that far."""
-    groups: dict[str, list[Occurrence]] = {}
+    """Those that differ between the chips come first. One condition may round to another width on each chip."""
+    groups: dict[tuple[str, str], list[Occurrence]] = {}
     for each in _of_kind(report, entries, "numerics"):
-        groups.setdefault(each.finding.condition, []).append(each)
-    finished = {run.soc for run in report.runs if run.used_npu and not run.failure}
+        groups.setdefault((each.finding.condition, each.finding.message), []).append(each)
+    whole = [run.soc for run in report.runs if _is_whole(run)]
     rules = []
-    for condition, group in groups.items():
+    for (condition, message), group in groups.items():
         sites = {
             run.soc: {(each.finding.op, cause(each.finding)) for each in group if each.soc == run.soc}
             for run in report.runs
         }
-        differs = any(own - sites[other] for own in sites.values() for other in finished)
-        message = printable(" ".join(distinct(each.finding.message for each in group)[:2]))
-        rules.append(Rounding(condition, message, _where(group), [soc for soc in sites if sites[soc]], differs))
+        differs = any(own - sites[other] for own in sites.values() for other in whole)
+        socs = [soc for soc in sites if sites[soc]]
+        rules.append(Rounding(condition, printable(message), _where(group), socs, differs))
     return sorted(rules, key=lambda rule: not rule.differs)
 
 
@@ -64,8 +69,10 @@ def extent(report: Report, rule: Rounding) -> str:
 def about_roundings(report: Report, rules: list[Rounding]) -> str:
     if len(report.runs) < 2:
         return "These rules make the values differ slightly from the CPU's."
-    if differing := [rule.condition for rule in rules if rule.differs]:
+    if differing := list(dict.fromkeys(rule.condition for rule in rules if rule.differs)):
         return printable(f"The chips round differently, so their results can differ: {', '.join(differing)}.")
+    if partial := [run.soc for run in report.runs if not _is_whole(run)]:
+        return printable(f"Whether the chips round alike is not known: work may be missing on {', '.join(partial)}.")
     return "The chips round alike, but these rules make their values differ slightly from the CPU's."
 
 

@@ -80,13 +80,16 @@ def _entry(report: Report, entry: Entry, width: int | None) -> Iterator[Text]:
 
 
 def _doubts(report: Report, entries: Sequence[Entry], width: int | None) -> Iterator[Text]:
-    """Each message once, at the first of its lines."""
-    alike: dict[str, list[Entry]] = {}
-    for entry in entries:
-        if wording.label(entry) == "unverified":
-            alike.setdefault(" ".join(printable_lines(entry.findings[0].message)), []).append(entry)
-    for message, group in list(alike.items())[:_MOST_DOUBTS]:
-        socs = [run.soc for run in report.runs if any(run.soc in entry.socs for entry in group)]
+    """Each message once, at the first of its lines. Of one condition's wordings on a line, the first will do."""
+    alike: dict[str, list[tuple[Entry, str]]] = {}
+    for entry in (each for each in entries if wording.label(each) == "unverified"):
+        first: dict[tuple[str, str], str] = {}
+        for each in entry.occurrences:
+            message = first.setdefault((each.soc, each.finding.condition), each.finding.message)
+            alike.setdefault(" ".join(printable_lines(message)), []).append((entry, each.soc))
+    for message, seen in list(alike.items())[:_MOST_DOUBTS]:
+        group, chips = zip(*seen, strict=True)
+        socs = [run.soc for run in report.runs if run.soc in chips]
         others = len({(entry.file, entry.line) for entry in group}) - 1
         more = f"; {wording.counted(others, 'more line')}" if others else ""
         ops = wording.first_few(wording.distinct(wording.short_op(entry.op) for entry in group))

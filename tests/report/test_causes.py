@@ -1,14 +1,18 @@
 """One entry for a cause, doubts by weight, the chips' rounding, and crashes that no finding explains."""
 
+import builtins
 import json
 import re
 import sys
+import traceback
 from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
 from npu_emu import Finding
+from npu_emu.estimates import Estimate, RunEstimate
 from npu_emu.report import crashes, machine, page, terminal
 from npu_emu.report.model import KINDS, Crash, Report, Run
 
@@ -64,6 +68,13 @@ def test_a_reported_failure_shows_and_undocumented_operators_take_a_line_for_eac
     assert re.findall("^undocumented (.): no document covers ([0-9]+)", text, re.MULTILINE) == [("a", "50"), ("b", "2")]
 
 
+def test_each_doubt_on_a_line_is_shown_for_its_own_chips():
+    doubt = Finding(kind="unverified", op="aten::topk", message="k is large", file="/a.py")
+    reworded, other = replace(doubt, message="k is huge"), replace(doubt, message="x is empty")
+    text = text_of(run_with(doubt, reworded), run_with(other, soc="b"))
+    assert re.findall(r"\(only (.)\)\n +(.*)", text) == [("a", "k is large"), ("b", "x is empty")]
+
+
 def test_the_rules_that_differ_between_chips_are_named_and_fail_nothing():
     hf32 = replace(GELU, op="aten::convolution", condition="hf32")
     report = Report([run_with(hf32, GELU), run_with(hf32, soc="b"), run_with(soc="c", exit_code=1)], KINDS)
@@ -71,6 +82,66 @@ def test_the_rules_that_differ_between_chips_are_named_and_fail_nothing():
     assert "can differ: tanh_gelu." in text and "can differ: tanh_gelu." in page.as_html(report)
     assert text.index("tanh_gelu  (only a)") < text.index("hf32  (only a, b)")
     assert [report.verdict(run) for run in report.runs] == ["pass", "pass", "fail"]
+
+
+def test_chips_round_alike_only_if_each_ran_to_the_end_with_the_same_rules():
+    assert "The chips round alike" in text_of(run_with(GELU), run_with(GELU, soc="b"))
+    for cut_short in ({"exit_code": 1}, {"incomplete": ["records were lost."]}):
+        assert "is not known: work may be missing on b." in text_of(run_with(GELU), run_with(soc="b", **cut_short))
+    text = text_of(run_with(GELU), run_with(replace(GELU, message="coarser"), soc="b"))
+    assert "can differ: tanh_gelu." in text and re.search(r"\(only b\)\n +coarser", text)
+
+
+def test_a_quiet_finding_of_another_kind_is_shown():
+    report = Report([run_with(replace(GELU, kind="fallback", message="on the host"))])
+    assert "on the host" in terminal.render(report).plain and "on the host" in page.as_html(report)
+
+
+def test_the_page_names_a_plugin_that_failed_to_price_a_launch():
+    run = run_with(time=RunEstimate(Estimate(failures=["aten::mm: the plugin failed"])))
+    assert "aten::mm: the plugin failed" in page.as_html(Report([run]))
+
+
+def test_junit_has_the_chips_that_were_not_run():
+    report = Report([run_with(exit_code=1)])
+    report.not_run = ["b"]
+    suites = ElementTree.fromstring(machine.as_junit(report))
+    assert [(each.get("name"), each.get("skipped")) for each in suites] == [("a", "0"), ("b", "1")]
+
+
+def with_inside(error, **attributes):
+    for name, value in attributes.items():
+        setattr(error, name, value)
+    return error
+
+
+OF_DEVICE = ValueError("Unsupported backend npu")
+HIDING = [with_inside(KeyError("step"), __cause__=OF_DEVICE)]
+if sys.version_info >= (3, 11):
+    HIDING += [
+        with_inside(ValueError("Unsupported backend npu"), __notes__=["in step 3"]),
+        builtins.ExceptionGroup("steps", [OF_DEVICE]),
+    ]
+
+
+@pytest.mark.parametrize("error", HIDING, ids=lambda error: type(error).__name__)
+def test_a_crash_is_judged_with_its_notes_its_cause_and_its_group(error, monkeypatch):
+    monkeypatch.setattr(sys, "last_value", error, raising=False)
+    monkeypatch.delenv("PYTEST_CURRENT_TEST")
+    run = run_with(exit_code=1, output="".join(traceback.format_exception(error)), crashes=[crashes.of_this_process()])
+    assert "is likely the chip's doing" in crashes.explanation(run, [run])
+
+
+@pytest.mark.parametrize(
+    ("file", "verdict"), [("train_npu.py", "is probably not"), ("/env/site-packages/tuner/npu.py", "is likely")]
+)
+def test_the_names_of_a_ports_own_files_do_not_blame_the_chip(file, verdict, tmp_path, monkeypatch):
+    (folder := tmp_path / "npu-port").mkdir()
+    monkeypatch.chdir(folder)
+    message = f"FileNotFoundError: {Path.cwd() / 'data.csv'}"
+    crash = Crash(0, "FileNotFoundError", message, str(folder / file), 3, from_device=False)
+    run = run_with(exit_code=1, output=message, crashes=[crash])
+    assert f"{verdict} the chip's doing" in crashes.explanation(run, [run])
 
 
 @pytest.mark.parametrize(
