@@ -66,6 +66,12 @@ def test_the_paths_that_the_manual_names_exist():
     assert [path for path in named if not (ROOT / path).exists()] == []
 
 
+def test_every_flag_of_check_is_documented():
+    surface = (ROOT / "tests/public_surface.txt").read_text()
+    flags = set(re.findall(r"^npu-emu check (?!--no-)(-\S+)", surface, re.M))
+    assert flags and flags <= set(re.findall(r"`(-[\w-]+)", (ROOT / "docs/checking/check.md").read_text()))
+
+
 def test_every_variable_of_ours_is_documented():
     source = "".join(path.read_text() for path in (ROOT / "npu_emu").rglob("*.py"))
     manual = "".join(page.read_text() for page in PAGES)
