@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import subprocess
-import tempfile
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial, reduce
 from typing import Any
 
 import msgspec
@@ -18,16 +16,18 @@ from triton.compiler.errors import CompilationError, MLIRCompilationError
 from npu_emu import config, findings
 from npu_emu.core import session as sessions
 from npu_emu.frames import NOWHERE
-from npu_emu.triton import notes, support, toolchain, verdicts
+from npu_emu.triton import notes, rehearsal, support, toolchain, verdicts
 from npu_emu.triton.verdicts import Binary, Subject, Verdict
 
 __tracebackhide__ = True  # for pytest
 
 _FORMAT = 1  # of `Binary`, and of the IR in it
 _INVALID_IR = "error encountered during parsing"
-_STAGE_NAMES = {"ttadapter": "ConvertTritonIRToLinalgIR", "npubin": "ConvertLinalgIRToBinary"}
+_LAST_STAGE = "npubin"  # the only one that has a process of its own
+_STAGE_NAMES = {"ttadapter": "ConvertTritonIRToLinalgIR", _LAST_STAGE: "ConvertLinalgIRToBinary"}
+_OTHER_STAGE = "MLIRCompile"
 
-_stderr_lock = threading.Lock()
+_passes_lock = threading.Lock()  # a fork must not copy a lock that another thread's passes hold
 
 Stage = Callable[[Any, dict[str, Any]], Any]
 
@@ -60,45 +60,39 @@ def cache_key(source: Any) -> str:
     return f"npu-emu {_FORMAT} {cann} {config.triton_seconds()} {subject_of(source).place[0]}"
 
 
-@contextmanager
-def _diagnostics() -> Iterator[bytearray]:
-    """A pass in this process says why it fails only on stderr. `tee` keeps a copy, and outlives a crash."""
-    printed = bytearray()
-    with _stderr_lock, tempfile.NamedTemporaryFile() as copy:
-        tee = subprocess.Popen(["tee", copy.name], stdin=subprocess.PIPE, stdout=2)
-        assert tee.stdin
-        stderr = os.dup(2)
-        os.dup2(tee.stdin.fileno(), 2)
-        try:
-            yield printed
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)
-            tee.communicate()
-            printed += copy.read()
-
-
 class _Pipeline:
     """A stage that fails ends the compilation with its verdict, so that a refusal is cached as an acceptance is."""
 
-    def __init__(self) -> None:
-        self._source, self._verdict = "", Verdict()
+    def __init__(self, stages: dict[str, Stage]) -> None:
+        self._stages, self._source, self._printed, self._verdict = stages, "", "", Verdict()
 
-    def stage(self, name: str, original: Stage, module: Any, metadata: dict[str, Any]) -> Any:
-        self._source = self._source or str(module)  # Ascend's own passes may change the grid and add arguments
+    def stage(self, name: str, module: Any, metadata: dict[str, Any]) -> Any:
+        if not self._source:
+            self._source = str(module)  # Ascend's own passes may change the grid and add arguments
+            self._rehearse(name, module, metadata)
         result = ""
         if self._verdict.outcome == "accepted":
             try:
-                with _diagnostics() if name == "ttadapter" else nullcontext(bytearray()) as printed:
-                    result = original(module, metadata)
+                with nullcontext() if name == _LAST_STAGE else _passes_lock:
+                    result = self._stages[name](module, metadata)
             except (subprocess.CalledProcessError, RuntimeError) as error:
-                self._verdict = self._judged(name, error, printed.decode(errors="replace"))
-        return self._binary(metadata) if name == "npubin" else result
+                self._verdict = self._judged(name, error)
+        return self._binary(metadata) if name == _LAST_STAGE else result
 
-    def _judged(self, name: str, error: Exception, printed: str) -> Verdict:
-        stage = _STAGE_NAMES.get(name, "MLIRCompile")
+    def _rehearse(self, first: str, module: Any, metadata: dict[str, Any]) -> None:
+        names = [*self._stages]
+        passes = [self._stages[name] for name in names[names.index(first) : names.index(_LAST_STAGE)]]
+        with _passes_lock:
+            status, self._printed = rehearsal.rehearse(
+                lambda: reduce(lambda result, stage: stage(result, metadata), passes, module), config.triton_seconds()
+            )
+        if status not in (0, 1):
+            self._verdict = verdicts.of_failure(_OTHER_STAGE, self._printed, status, _front_end())
+
+    def _judged(self, name: str, error: Exception) -> Verdict:
+        stage = _STAGE_NAMES.get(name, _OTHER_STAGE)
         if not isinstance(error, subprocess.CalledProcessError):
-            complaints = [line for line in printed.splitlines() if "error: " in line]
+            complaints = [line for line in self._printed.splitlines() if "error: " in line]
             return verdicts.of_failure(stage, "\n".join([*complaints, str(error), ""]), 1, _front_end())
         compiler = f"{toolchain.version(utils._get_npucompiler_path()[0])} of {_front_end()}"
         return verdicts.of_failure(stage, error.stderr.decode(errors="replace"), error.returncode, compiler)
@@ -121,8 +115,8 @@ class _Pipeline:
 
 
 def keep_verdict(stages: dict[str, Stage]) -> None:
-    pipeline = _Pipeline()
-    stages.update({name: partial(pipeline.stage, name, stage) for name, stage in stages.items()})
+    pipeline = _Pipeline(dict(stages))
+    stages.update({name: partial(pipeline.stage, name) for name in stages})
 
 
 def refuse(subject: Subject, verdict: Verdict) -> None:

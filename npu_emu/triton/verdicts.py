@@ -18,7 +18,9 @@ from npu_emu.triton import notes
 
 _CRASH = re.compile(
     r"Stack dump|PLEASE submit a bug report|Segmentation fault|UNREACHABLE executed|Assertion .* failed"
+    r"|A signal was caught"
 )
+_OUT_OF_TIME = 124, 128 + signal.SIGXCPU, -signal.SIGXCPU, -signal.SIGPROF, -signal.SIGALRM
 _OVERFLOW = re.compile(r"(\w+) overflow, requires (\d+) bits while (\d+) bits available")
 _MOST_BLOCKS = 65535
 _OTHER_ADVICE = "Rewrite what the compiler names. It is Huawei's own, so a machine with the chip would say the same."
@@ -40,7 +42,7 @@ class Binary(msgspec.Struct, frozen=True):
 
 def of_failure(stage: str, output: str, status: int, compiler: str) -> Verdict:
     """`status` is that of the compiler's process, or 1 for a stage that has none."""
-    if status in (124, -signal.SIGXCPU, 128 + signal.SIGXCPU) or "CPU time limit exceeded" in output:
+    if status in _OUT_OF_TIME or "CPU time limit exceeded" in output:
         return Verdict("slow", stage, output, compiler)
     crashed = (status not in (0, 1) or _CRASH.search(output)) and not _OVERFLOW.search(output)
     return Verdict("crashed" if crashed else "refused", stage, output, compiler)

@@ -90,12 +90,30 @@ def test_an_unknown_option_and_invalid_ir_are_refusals(add):
     assert "waves_per_eu" in found[0].message
 
 
-def test_the_reason_of_a_pass_that_runs_in_this_process_is_kept(capfd):
-    from npu_emu.triton import compiling
+def refuse_aloud():
+    os.write(2, b"kernels.py:1:1: error: the reason\n")
+    raise RuntimeError("PassManager::run failed")
 
-    with compiling._diagnostics() as printed:
-        os.write(2, b"error: why")
-    assert (printed, capfd.readouterr().err) == (b"error: why", "error: why")
+
+@pytest.mark.parametrize("stage", ["make_ttir", "ttir_to_linalg"])
+@pytest.mark.parametrize(
+    ("fate", "kind", "words"),
+    [
+        (os.abort, "unverified", "crashed"),
+        (lambda: sum(range(1 << 62)), "unverified", "ran past"),
+        (refuse_aloud, "error", "the reason"),
+    ],
+)
+@pytest.mark.usefixtures("keep_going")
+def test_the_program_outlives_a_pass_that_runs_inside_it(add, stage, fate, kind, words, tmp_path, monkeypatch):
+    monkeypatch.setattr(f"triton.backends.ascend.compiler.{stage}", lambda *arguments: fate())
+    monkeypatch.setenv("NPU_EMU_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("NPU_EMU_TRITON_SECONDS", "1")
+    x, y, out = vectors()
+    with npu_emu.record() as found:
+        add[(1,)](x, y, out, 100, BLOCK=256)
+    assert [(each.kind, words in each.message) for each in found] == [(kind, True)]
+    assert (out == 2).all()
 
 
 @tuners
