@@ -208,6 +208,7 @@ fused_tables:
     - tables/fused/optimizers.tsv
     - tables/fused/positions.tsv
     - tables/fused/quantization.tsv
+    - tables/fused/serving.tsv
     - tables/fused/softmaxes.tsv
     - tables/fused/availability.tsv
   source: "each row names its own source"

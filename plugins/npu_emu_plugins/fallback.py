@@ -32,6 +32,7 @@ _FORMULAS = {
     "special_ndtri": "2**0.5 * torch.erfinv(2 * x - 1)",
     "log_normal": "x.normal_(mean, std).exp_()",
 }
+_FOR_THE_CHIP = "npu::", "_C_ascend::", "fla_npu::"  # packages that have only npu kernels
 _DENSE_ADVICE = "Use a dense, unquantised tensor for this step, as from `.to_dense()`, or run it on the CPU."
 _BACKENDS = {"sparse_csr": "SparseCsrnpu", "quantized": "Quantizednpu", "nested": "NestedTensornpu"}
 
@@ -113,7 +114,7 @@ def npu_fallback_policy(op: Operator, profile: Profile, settings: Settings) -> R
     if listing == "native_operators":
         return Rule(where="device", **profile.evidence["native_operators"].keywords)
     evidence = profile.evidence["operator_table"]
-    if row or op.name.startswith("npu::"):
+    if row or op.name.startswith(_FOR_THE_CHIP):
         return Rule(where="device", **evidence.keywords)
     if op.composite:
         return Rule(where="pieces", **evidence.keywords)

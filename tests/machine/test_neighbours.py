@@ -90,12 +90,12 @@ def test_vllm_ascends_own_operators_are_gaps_or_fallbacks(monkeypatch):
         with pytest.raises(ImportError, match="gap in npu-emu"):
             importlib.import_module("vllm_ascend.vllm_ascend_C")
         assert not hasattr(torch.ops._C_ascend, "fast_concat")
-        with pytest.raises(npu_emu.NotEmulatedError, match="_C_ascend::bgmv_shrink"):
-            torch.ops._C_ascend.bgmv_shrink()
+        with pytest.raises(npu_emu.NotEmulatedError, match="_C_ascend::swap_blocks"):
+            torch.ops._C_ascend.swap_blocks()
     assert [(each.kind, each.op) for each in found] == [
         ("unverified", "vllm_ascend.vllm_ascend_C"),
         ("unverified", "_C_ascend::fast_concat"),
-        ("gap", "_C_ascend::bgmv_shrink"),
+        ("gap", "_C_ascend::swap_blocks"),
     ]
 
 

@@ -334,9 +334,22 @@ _ATEN = {
     "_upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa_backward": Call(FILTERED, [2, 2], [1, 2, 3, 3], False),
 }
 
+_LORA = {
+    "bgmv_shrink": Call(h(2, 16), h(2, 8, 16), i64(1, -1), f(2, 8), 0.5),
+    "bgmv_expand": Call(f(2, 8), h(2, 16, 8), i64(1, -1), h(2, 32), 16, 16),
+    "sgmv_shrink": Call(h(2, 16), h(2, 8, 16), i64(1), i64(2), f(2, 8), 0.5),
+    "sgmv_expand": Call(f(2, 8), h(2, 16, 8), i64(1), i64(2), h(2, 32), 16, 16),
+}
+_FLA = {
+    "causal_conv1d": Call(h(2, 16), h(3, 16), None, h(2, 2, 16), h(2, 16), i32(0, 2), i32(1), i32(1), None, [0], True),
+    "recurrent_gated_delta_rule": Call(
+        *DELTA, bf(3, 2, 4, 4), ssm_state_indices=i32(2, 0), **GATES | {"actual_seq_lengths": i32(0, 2)}
+    ),
+}
+
 SAMPLES = {
     f"{namespace}::{name}": calls if isinstance(calls, list) else [calls]
-    for namespace, table in (("npu", _FUSED), ("aten", _ATEN))
+    for namespace, table in (("npu", _FUSED), ("aten", _ATEN), ("_C_ascend", _LORA), ("fla_npu", _FLA))
     for names, calls in table.items()
     for name in names.split()
 }

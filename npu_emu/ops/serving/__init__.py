@@ -1,0 +1,1 @@
+"""Operators of other packages that vllm-ascend calls, and for which it has no fallback."""
