@@ -75,7 +75,9 @@ class _Pipeline:
             try:
                 with nullcontext() if name == _LAST_STAGE else _passes_lock:
                     result = self._stages[name](module, metadata)
-            except (subprocess.CalledProcessError, RuntimeError) as error:
+            except (OSError, MemoryError):  # the host's trouble is no verdict
+                raise
+            except Exception as error:
                 self._verdict = self._judged(name, error)
         return self._binary(metadata) if name == _LAST_STAGE else result
 
@@ -86,8 +88,9 @@ class _Pipeline:
             status, self._printed = rehearsal.rehearse(
                 lambda: reduce(lambda result, stage: stage(result, metadata), passes, module), config.triton_seconds()
             )
-        if status not in (0, 1):
-            self._verdict = verdicts.of_failure(_OTHER_STAGE, self._printed, status, _front_end())
+        verdict = verdicts.of_failure(_OTHER_STAGE, self._printed, status, _front_end())
+        if status and verdict.outcome != "refused":  # a refusal is met again, for its exception
+            self._verdict = verdict
 
     def _judged(self, name: str, error: Exception) -> Verdict:
         stage = _STAGE_NAMES.get(name, _OTHER_STAGE)

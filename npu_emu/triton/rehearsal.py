@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import os
 import resource
 import signal
@@ -15,9 +16,9 @@ _PATIENCE = 20  # the limit is on the processor's time, as in `toolchain`, and t
 
 
 class Outcome(NamedTuple):
-    status: int = 0
+    status: int
     """1 after an exception, and minus the number of a signal that ended it."""
-    printed: str = ""
+    printed: str
     """A pass says why it fails only on stderr."""
 
 
@@ -25,6 +26,7 @@ def _as_child(work: Callable[[], object], output: int, seconds: int) -> NoReturn
     try:
         for descriptor in 1, 2:
             os.dup2(output, descriptor)
+        gc.disable()  # the parent's garbage may own files
         faulthandler.disable()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         for timer, number, limit in (

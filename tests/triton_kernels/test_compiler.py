@@ -102,6 +102,7 @@ def refuse_aloud():
         (os.abort, "unverified", "crashed"),
         (lambda: sum(range(1 << 62)), "unverified", "ran past"),
         (refuse_aloud, "error", "the reason"),
+        (lambda: [][0], "error", "out of range"),
     ],
 )
 @pytest.mark.usefixtures("keep_going")

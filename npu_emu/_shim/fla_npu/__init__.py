@@ -1,1 +1,1 @@
-"""Names that vllm-ascend imports for every model, and calls only for linear attention."""
+"""vllm-ascend imports this for every model, and calls it for linear attention."""
