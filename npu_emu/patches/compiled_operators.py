@@ -11,6 +11,7 @@ import torch
 
 from npu_emu import findings, versions
 from npu_emu.machine import packages
+from npu_emu.ops.serving import lora  # noqa: F401  # a program may name these operators before it uses the device
 from npu_emu.patches.records import add
 
 
