@@ -43,7 +43,7 @@ def test_lora_adds_each_tokens_own_adapter(kind):
         ({"slice_offset": 24}, RuntimeError, "smaller than the second dimension of y"),
         ({"indices": torch.tensor([0])}, RuntimeError, "first dimension of x, y, indices"),
         ({"indices": torch.tensor([0, 2])}, npu_emu.NotEmulatedError, "adapter 2 is outside"),
-        ({"indices": torch.tensor([0, 1]).int()}, npu_emu.NotEmulatedError, "misreading of a dtype"),
+        ({"indices": torch.tensor([0, 1]).int()}, npu_emu.NotEmulatedError, "dtype that it misreads"),
         ({"x": torch.zeros(2, 16)[:, :8]}, npu_emu.NotEmulatedError, "strided tensor"),
         ({"x": torch.zeros(2, 4)}, npu_emu.NotEmulatedError, "a rank but 8"),
     ],

@@ -15,37 +15,34 @@ _HALVES = torch.float16, torch.bfloat16
 @constraints(*_LORA, kernel="vllm_ascend_C", source=_BINDING, wrapper=_BINDING)
 def lora(c: Contract) -> None:
     """matrices of tokens, with a half type on the wide side and float32 on the narrow one"""
-
-    def check(id: str, holds: bool, text: str) -> bool:
-        return c.check(id, holds, text, None)
-
     x, weight, y, expands = c["x"], c["weight"], c["y"], c.takes("slice_size")
     wide, narrow = (y, x) if expands else (x, y)
-    check("wide.dtype", wide.dtype in _HALVES, "only support half and bf16")
-    check("x.rank", x.dim() == 2, "x should be [batch_size, hidden_in]")
+    c.check("wide.dtype", wide.dtype in _HALVES, "only support half and bf16", None)
+    c.check("x.rank", x.dim() == 2, "x should be [batch_size, hidden_in]", None)
     shapes = "[num_loras, hidden_out, hidden_in] or [num_loras, 1, hidden_out, hidden_in]"
-    check("weight.rank", weight.dim() in (3, 4), f"weight should be {shapes}")
-    check("y.rank", y.dim() == 2, "y should be [batch_size, hidden_out]")
+    c.check("weight.rank", weight.dim() in (3, 4), f"weight should be {shapes}", None)
+    c.check("y.rank", y.dim() == 2, "y should be [batch_size, hidden_out]", None)
     if c.takes("indices"):
-        check("indices.rank", c["indices"].dim() == 1, "indices should be [batch_size]")
+        c.check("indices.rank", c["indices"].dim() == 1, "indices should be [batch_size]", None)
         is_even = x.shape[:1] == y.shape[:1] == c["indices"].shape[:1]
-        check("tokens", is_even, "the first dimension of x, y, indices should be same")
+        c.check("tokens", is_even, "the first dimension of x, y, indices should be same", None)
     if not c.kept("*.rank"):
         return
     if expands:
         offset, size = c["slice_offset"], c["slice_size"]
-        check("x.width", x.shape[1] <= size, "hidden in should be smaller than hidden out")
-        check("slice_offset.negative", offset >= 0, "slice offset should be no smaller than 0")
+        c.check("x.width", x.shape[1] <= size, "hidden in should be smaller than hidden out", None)
+        c.check("slice_offset.negative", offset >= 0, "slice offset should be no smaller than 0", None)
         text = "slice_size + slice_offset should be smaller than the second dimension of y"
-        check("slice.end", offset + size <= y.shape[1], text)
-        c.emulated("x.lora_rank", x.shape[1] in (8, 16, 32, 64), "The unwritten result for a rank but 8, 16, 32 or 64")
+        c.check("slice.end", offset + size <= y.shape[1], text, None)
+        c.emulated("x.lora_rank", x.shape[1] in (8, 16, 32, 64), "For a rank but 8, 16, 32 or 64, the garbage")
     else:
-        check("x.width", x.shape[1] > y.shape[1], "hidden in should be greater than hidden out")
+        c.check("x.width", x.shape[1] > y.shape[1], "hidden in should be greater than hidden out", None)
     # The kernels take bare addresses.
     counts = (c[name] for name in c.tensors if name not in ("x", "weight", "y"))
     is_typed = (narrow.dtype, weight.dtype) == (torch.float32, wide.dtype)
-    c.emulated("dtypes", is_typed and all(each.dtype == torch.int64 for each in counts), "The misreading of a dtype")
-    c.emulated("strides", all(c[name].is_contiguous() for name in c.tensors), "The misreading of a strided tensor")
+    is_typed &= all(each.dtype == torch.int64 for each in counts)
+    c.emulated("dtypes", is_typed, "For a dtype that it misreads, the garbage")
+    c.emulated("strides", all(c[name].is_contiguous() for name in c.tensors), "For a strided tensor, the garbage")
 
 
 @constraints("fla_npu::causal_conv1d", kernel="aclnnCausalConv1d", source=_FLA)
