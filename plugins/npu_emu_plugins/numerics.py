@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import MutableMapping
 from dataclasses import replace
@@ -47,7 +48,10 @@ _INTERPOLATIONS = re.compile(r"_?upsample_\w*(linear|cubic)|upsample_nearest\w+_
 # torch's narrow kernels also sum in float32, and below this size converting the weights costs more than it saves.
 _FEWEST_ROWS_WORTH_WIDENING = 4
 
+_GELU_DTYPES = torch.float32, torch.float16, torch.bfloat16
 _GELU_IS_LINEAR_FROM = 6  # beyond this magnitude both formulas give x or 0
+_GELU_SLOPE, _GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715
+_FEWEST_WORTH_A_SIGMOID = 1 << 14  # elements, from which four quick passes beat torch's one slow tanh
 
 _CUBE_SOURCE = Evidence("Ascend/pytorch: torch_npu/csrc/framework/utils/CalcuOpUtil.cpp", "source")
 _INTERPOLATION_SOURCE = Evidence(
@@ -126,7 +130,12 @@ def _formulas_differ(tensor: Tensor, approximate: str) -> bool:
 
 def _tanh_gelu(tensor: Tensor, *, approximate: str, out: Tensor) -> Tensor:
     changes_values(lambda: _formulas_differ(tensor, approximate))
-    return torch.ops.aten.gelu.out(tensor, approximate="tanh", out=out)
+    is_plain = type(tensor) is Tensor and (out.shape, out.dtype) == (tensor.shape, tensor.dtype)
+    if not is_plain or tensor.dtype not in _GELU_DTYPES or tensor.numel() < _FEWEST_WORTH_A_SIGMOID:
+        return torch.ops.aten.gelu.out(tensor, approximate="tanh", out=out)
+    x = tensor.float()
+    gate = torch.addcmul(x.new_full((), _GELU_SLOPE), x, x, value=_GELU_SLOPE * _GELU_CUBIC).mul_(x).sigmoid_()
+    return torch.mul(gate, x, out=out) if x is tensor else out.copy_(gate.mul_(x))
 
 
 def _tanh_gelu_backward(gradient: Tensor, tensor: Tensor, *, approximate: str) -> Tensor:

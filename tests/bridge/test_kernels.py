@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves, tree_map
 
 import npu_emu
 from bridge.comparing import leaf, same_as_cpu, table, to
@@ -43,6 +44,47 @@ def test_the_fused_lstm_cell(bias, used):
 
     inputs = [leaf(3, 8), leaf(3, 8), leaf(3, 2), *([leaf(8), leaf(8)] if bias else [])]
     same_as_cpu(lambda *each: aten._thnn_fused_lstm_cell(*each)[used], *inputs, reference=formula)
+
+
+@pytest.mark.parametrize("layer", [torch.nn.LSTM, torch.nn.GRU])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"num_layers": 3, "bias": False},
+        {"num_layers": 2, "bidirectional": True, "batch_first": True},
+        {"num_layers": 2, "dropout": 1.0},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("train", [True, False])
+def test_recurrent_layers_and_their_gradients(layer, options, train):
+    net, x = layer(3, 4, **options).train(train), torch.randn(5, 2, 3)
+    states = tree_map(torch.randn_like, net(x)[1])
+
+    def run(device):
+        inputs = tree_map(lambda each: each.to(device, copy=True).requires_grad_(), (x, states))
+        results = tree_leaves(net.to(device)(*inputs))
+        loss = sum(each.square().sum() for each in results)
+        return to("cpu", [*results, *torch.autograd.grad(loss, [*tree_leaves(inputs), *net.parameters()])])
+
+    with npu_emu.use("ascend910b"):
+        assert_close(run("cpu"), run("npu"), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("layer", [torch.nn.LSTM, torch.nn.GRU])
+def test_a_recurrent_layer_has_no_second_derivative(layer):
+    x = torch.randn(5, 2, 3).npu().requires_grad_()
+    [gradient] = torch.autograd.grad(layer(3, 4).npu()(x)[0].sum(), x, create_graph=True)
+    with pytest.raises(npu_emu.NotEmulatedError, match="torch_npu has no second derivative"):
+        gradient.sum().backward()
+
+
+def test_an_lstm_in_training_keeps_seven_tensors_like_its_output():
+    net, x = torch.nn.LSTM(8, 64).npu(), torch.randn(64, 16, 8).npu()
+    before = torch.npu.memory_allocated()
+    output = net(x)[0]
+    assert (torch.npu.memory_allocated() - before) // output.nbytes == 1 + 7
 
 
 @pytest.mark.parametrize("layer", [torch.nn.LSTM, torch.nn.GRU, torch.nn.GRUCell])

@@ -181,6 +181,15 @@ def test_gelu_uses_tanh_unless_the_chip_or_the_switch_says_otherwise(chip):
         close(gelu_and_gradient(x.npu(), approximate="tanh"), tanh)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("gelu", [F.gelu, torch.ops.aten.gelu_])
+def test_a_large_gelu_takes_the_same_formula(dtype, gelu):
+    x = torch.cat([torch.linspace(-9, 9, 20_000), torch.tensor([0, 6e4, -6e4, torch.nan])]).to(dtype).view(4, -1).T
+    with npu_emu.use("ascend910b"):
+        found = gelu(x.npu()).cpu()
+    torch.testing.assert_close(found, F.gelu(x.double(), approximate="tanh").to(dtype), equal_nan=True)
+
+
 @pytest.mark.parametrize("chip", ["ascend910b", "ascend310b"])
 @pytest.mark.parametrize("at_first", [False, True])
 def test_gelu_reads_the_switch_at_its_first_call_only(chip, at_first):

@@ -99,9 +99,16 @@ def test_a_message_that_nobody_takes_does_not_hold_up_the_end(rank):
 
 @pytest.mark.sweep
 def test_waiting_for_another_thread_is_no_deadlock(rank):
-    other, sent = dist.new_group(), ones() * rank
-    late = threading.Timer(5, dist.send, (sent, 1 - rank, other))
+    groups = dist.new_group(), dist.new_group()
+
+    def send():  # behind the `recv`, in its group or on its stream, it would hang on a chip too
+        torch.npu.set_device(rank)
+        with torch.npu.stream(torch.npu.Stream()):
+            dist.send(ones() * rank, 1 - rank, groups[rank])
+            torch.npu.current_stream().synchronize()
+
+    late = threading.Timer(5, send)
     late.start()
-    dist.recv(got := ones(), 1 - rank, other)
-    late.join()
+    dist.recv(got := ones(), 1 - rank, groups[1 - rank])
     assert got.tolist() == [1 - rank] * 4
+    late.join()

@@ -25,7 +25,7 @@ _BACKWARD_OPERATOR = re.compile(r"_backward|_grad(_|$)|bk$")
 
 
 def _library(op: str) -> str:
-    return "torch_npu" if op.startswith(("npu::", "aten::")) else op.partition("::")[0]
+    return "torch_npu" if op.startswith(("npu::", "aten::", "npu_emu::")) else op.partition("::")[0]
 
 
 def source(op: str) -> str:

@@ -131,7 +131,7 @@ def swiglu_mx_quant(
     return tuple(_first_rows(each, x.shape[:-1], count) for each in results)
 
 
-@declare("npu_geglu")
+@declare("npu_geglu", backward=by_operator("npu::npu_geglu_grad", "input", gelu=1))
 def geglu(x: Tensor, dim: int, approximate: int, activate_left: bool) -> tuple[Tensor, Tensor]:
     gate, linear = _halves(x, dim)[:: 1 if activate_left else -1]
     activated = F.gelu(gate, approximate=_APPROXIMATIONS[approximate])
@@ -142,8 +142,9 @@ def geglu(x: Tensor, dim: int, approximate: int, activate_left: bool) -> tuple[T
 def geglu_grad(grad: Tensor, x: Tensor, activated: Tensor, dim: int, approximate: int, activate_left: bool) -> Tensor:
     order = 1 if activate_left else -1
     gate, linear = _halves(x, dim)[::order]
-    of_gate = gelu_backward(widened(grad) * linear, gate, approximate=_APPROXIMATIONS[approximate])
-    return rounded(torch.cat([of_gate, widened(grad) * widened(activated)][::order], dim), x)
+    incoming = widened(grad)
+    of_gate = aten.gelu_backward.default(incoming * linear, gate, approximate=_APPROXIMATIONS[approximate])
+    return torch.cat([rounded(each, x) for each in (of_gate, incoming * activated)][::order], dim)
 
 
 @declare("npu_gelu_mul")

@@ -300,6 +300,10 @@ _ATEN = {
     "renorm": Call(X, 2, 0, 1),
     "_ctc_loss": Call(f(4, 1, 3).log_softmax(-1), i64([1, 2]), [4], [2]),
     "_embedding_bag _embedding_bag_forward_only": Call(f(4, 3), i64(1, 2, 0), i64(0, 2)),
+    "gru.input": Call(f(3, 2, 4), f(1, 2, 2), [f(6, 4), f(6, 2), f(6), f(6)], True, 1, 0.0, True, False, False),
+    "lstm.input": Call(
+        f(3, 2, 4), [f(1, 2, 2), f(1, 2, 2)], [f(8, 4), f(8, 2), f(8), f(8)], True, 1, 0.0, True, False, False
+    ),
     "_thnn_fused_gru_cell": Call(f(2, 6), f(2, 6), f(2, 2)),
     "_thnn_fused_lstm_cell": Call(f(2, 8), f(2, 8), f(2, 2), f(8), f(8)),
     "_thnn_fused_lstm_cell_backward_impl": Call(*each(4, f, 2, 2), f(2, 8), True),

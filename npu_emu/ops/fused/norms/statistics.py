@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -33,7 +34,13 @@ def layer_norm_eval(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias
     return rounded(_layer_norm(widened(x), x.shape[-len(shape) :], weight, bias, eps)[0], x)
 
 
-@declare("npu_add_layer_norm")
+def _add_layer_norm_gradients(incoming: Sequence[Tensor], named: Any, results: Sequence[Tensor]) -> dict[str, Tensor]:
+    given = incoming[0], named["x1"], named["x2"], results[2], results[1], named["gamma"], incoming[3]
+    found = torch.ops.npu.npu_add_layer_norm_backward.default(*given)
+    return dict(zip(("x1", "x2", "gamma", "beta"), found, strict=True))
+
+
+@declare("npu_add_layer_norm", backward=_add_layer_norm_gradients)
 def add_layer_norm(
     x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, additional: bool
 ) -> tuple[Tensor, ...]:
@@ -52,11 +59,10 @@ def deep_norm(x: Tensor, gx: Tensor, beta: Tensor, gamma: Tensor, alpha: float, 
 
 def _layer_norm_backward(dy: Tensor, total: Tensor, gamma: Tensor, mean: Tensor, rstd: Tensor) -> Triple:
     """The gradients of the normalised tensor, of gamma and of beta, unrounded."""
-    axes, kept = list(range(-gamma.dim(), 0)), [*total.shape[: -gamma.dim()], *[1] * gamma.dim()]
-    unit, scaled = (total - mean.reshape(kept)) * rstd.reshape(kept), widened(dy) * gamma
-    centred = scaled - scaled.mean(axes, keepdim=True) - unit * (scaled * unit).mean(axes, keepdim=True)
-    dgamma, dbeta = (each.sum_to_size(gamma.shape).clone() for each in (dy * unit, widened(dy)))
-    return centred * rstd.reshape(kept), dgamma, dbeta
+    kept = [*total.shape[: -gamma.dim()], *[1] * gamma.dim()]
+    weight, statistics = rounded(gamma, total), (rounded(each.reshape(kept), total) for each in (mean, rstd))
+    given = rounded(dy.expand_as(total), total), total, gamma.shape, *statistics, weight, weight, [True] * 3
+    return torch.ops.aten.native_layer_norm_backward.default(*given)
 
 
 @declare("npu_add_layer_norm_backward")

@@ -28,9 +28,9 @@ def scaled_masked_softmax(x: Tensor, mask: Tensor, scale: float, fixed_triu_mask
 def scaled_masked_softmax_backward(
     grad: Tensor, y: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool
 ) -> Tensor:
-    weighted = widened(grad) * widened(y)
-    dx = (weighted - widened(y) * weighted.sum(-1, keepdim=True)) * scale
-    return rounded(dx.masked_fill(_hidden(y, mask, fixed_triu_mask), 0), grad)
+    shares = widened(y)
+    dx = torch._softmax_backward_data(rounded(grad, shares), shares, -1, shares.dtype).mul_(scale)
+    return rounded(dx.masked_fill_(_hidden(y, mask, fixed_triu_mask), 0), grad)
 
 
 def _class_weights(
