@@ -26,10 +26,10 @@ def assert_equal(found, wanted):
 
 
 @settings(max_examples=15)
-@given(shapes(3, 3), dtypes, st.sampled_from([None, "Norm", "PA_NZ"]))
+@given(shapes(3, 3), dtypes.filter(lambda each: each.itemsize < 4), st.sampled_from([None, "Norm", "PA_NZ"]))
 def test_scatter_pa_kv_cache(sizes, dtype, mode):
     blocks, size, heads = sizes
-    slots = torch.randperm(blocks * size + 1)[:5] - 1
+    slots = torch.randperm(blocks * size + 1)[: min(5, blocks * size)] - 1
     tokens = [values(len(slots), heads, width, dtype=dtype) for width in (32, 64)]
     caches = [values(blocks, size, heads, width, dtype=dtype) for width in (32, 64)]
     arranged = in_strips if mode == "PA_NZ" else torch.clone
@@ -41,6 +41,25 @@ def test_scatter_pa_kv_cache(sizes, dtype, mode):
     assert_equal(torch_npu.npu_scatter_pa_kv_cache_functional(*ours, cache_mode=mode), wanted)
     torch_npu.npu_scatter_pa_kv_cache(*ours, cache_mode=mode)
     assert_equal(ours[2:4], wanted)
+
+
+def test_only_950_scatters_float32():
+    def scattered():
+        key, caches = ones(1, 1, 8).float(), torch.zeros(2, 1, 2, 1, 8).npu()
+        torch_npu.npu_scatter_pa_kv_cache(key, key * 2, *caches, ones(1).int(), cache_mode="Norm")
+        return caches[..., 0].flatten().tolist()
+
+    with npu_emu.use("ascend950"):
+        assert scattered() == [0, 1, 0, 2]
+    with npu_emu.use("ascend910b"), pytest.raises(RuntimeError, match="not implemented for DT_FLOAT,"):
+        scattered()
+
+
+def test_spare_slots_are_passed_over_and_tiled_caches_may_differ_in_dtype():
+    key, value = ones(1, 1, 32, dtype=torch.int8), ones(1, 1, 16) * 2
+    caches = [each.new_zeros(1, 1, 2, each.shape[2]) for each in (key, value)]
+    torch_npu.npu_scatter_pa_kv_cache(key, value, *caches, torch.tensor([1, 0]).npu())
+    assert [each[..., 0].flatten().tolist() for each in caches] == [[0, 1], [0, 2]]
 
 
 def test_the_strips_of_each_head_may_have_an_axis_of_their_own():
@@ -140,7 +159,7 @@ def test_kv_rmsnorm_rope_cache(mode, quantized):
     slots = torch.tensor([[0, 1, 2], [4, 5, 6]])
     index = slots % 4 if mode == "Norm" else slots[:, 0] if "BLK" in mode else slots.flatten()
     dtype, outer = torch.int8 if quantized else torch.float16, (2, 1, 4) if mode == "Norm" else (2, 4, 1)
-    with npu_emu.use("ascend910b"):
+    with npu_emu.use("ascend950" if quantized and mode == "Norm" else "ascend910b"):  # the others refuse that
         caches = [torch.zeros(*outer, width, dtype=dtype).npu() for width in (64, 512)]
         scales = {"k_rope_scale": ones(64).float() * 4, "c_kv_scale": ones(512).float() * 4} if quantized else {}
         arguments = *on_npu([kv, gamma, cos, sin, index]), *caches
@@ -152,6 +171,14 @@ def test_kv_rmsnorm_rope_cache(mode, quantized):
             pages = torch.zeros(2, 4, 1, exact.shape[3], dtype=dtype)
             pages[:, :3] = ((exact * 4).round() if quantized else result.cpu()).transpose(1, 2)
             assert_equal(cache.flatten(), (in_strips(pages) if "NZ" in mode else pages).flatten())
+
+
+@pytest.mark.parametrize(("mode", "outer", "index"), [("Norm", (2, 1, 2), [1]), ("PA", (2, 2, 1), [[1]])])
+def test_a_latent_cache_may_have_spare_batches_and_its_index_any_shape(mode, outer, index):
+    caches, table = [ones(*outer, width) * 0 for width in (64, 512)], ones(1, 1, 1, 64)
+    arguments = ones(1, 1, 1, 576), ones(512), table, table, torch.tensor(index).npu()
+    torch_npu.npu_kv_rmsnorm_rope_cache(*arguments, *caches, cache_mode=mode)
+    assert caches[1][..., 0].flatten().tolist() == [0, 1, 0, 0]
 
 
 def test_fakes():
@@ -175,7 +202,7 @@ def scatter(cache, slots=2, **options):
         (lambda: scatter(ones(3, 4, 2, 16)), "cache mode PA_NZ"),
         (lambda: scatter(ones(3, 2, 4, 16), cache_mode="Norm"), "cache mode Norm"),
         (lambda: scatter(ones(3, 2, 4, 16).float()), "same dtype"),
-        (lambda: scatter(ones(3, 2, 4, 16), slots=3), "shape of slot_mapping"),
+        (lambda: scatter(ones(3, 2, 4, 16), slots=1), "shape of slot_mapping"),
         (lambda: torch_npu.npu_scatter_nd_update_(ones(4, 5), ones(2).int(), ones(2, 5)), "indices must have 2 to 8"),
         (lambda: torch_npu.npu_scatter_nd_update_(ones(4, 5), ones(2, 1).int(), ones(5)), r"must be \[2, 5\]"),
         (lambda: torch_npu.npu_scatter_nd_update_(ones(4), ones(2, 1).int(), ones(2).float()), "same dtype"),

@@ -54,8 +54,9 @@ def scatter_pa_kv_cache(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, **options: Any
 ) -> None:
     """Compression (`compress_lens`, `compress_seq_offsets`, `seq_lens`) is not emulated."""
+    used = slots if slots.numel() == key.shape[0] else slots[: key.shape[0]]
     for cache, tokens in ((key_cache, key), (value_cache, value)):
-        store_tokens(cache, slots, tokens, "slot_mapping", nz=options["cache_mode"] == "PA_NZ")
+        store_tokens(cache, used, tokens, "slot_mapping", nz=options["cache_mode"] == "PA_NZ")
 
 
 @declare("npu_scatter_pa_kv_cache_functional", fake=like_inputs(2, 3))
@@ -157,6 +158,7 @@ def _store_latent(cache: Tensor, tokens: Tensor, index: Tensor, scale: Tensor | 
     batch, _, length, width = tokens.shape
     stored = (tokens if scale is None else (tokens * scale).round().clamp(-128, 127)).to(cache.dtype)
     if mode == "Norm":
+        index = index.reshape(batch, length)
         real = index >= 0
         require_inside(index[real], cache.shape[2], "index", f"a cache of {cache.shape[2]} tokens")
         cache[torch.arange(batch)[:, None].expand_as(index)[real], 0, index[real]] = stored[:, 0][real]

@@ -27,7 +27,8 @@ def _holds_tokens(c: Contract, cache: str, tokens: str, *, nz: bool) -> None:
         fits, wanted = found[2:] == token, f"Norm, [blocks, size, {', '.join(map(str, token))}]"
     c.tiling(f"{cache}.shape", fits, f"The shape of {cache} must be, in the cache mode {wanted}, but is {found}.")
     strips = not (nz and fits and c.kept(f"{cache}.*")) or found[-1] * c[cache].itemsize == _NZ_BYTES
-    c.doubt(f"{cache}.strips", strips, f"in the cache mode PA_NZ the last axis of {cache} holds {_NZ_BYTES} bytes.")
+    text = f"In the cache mode PA_NZ the last axis of {cache} must hold {_NZ_BYTES} bytes."
+    c.tiling(f"{cache}.strips", strips or not c.has("whole_strips"), text, fact="whole_strips")
 
 
 def _uncompressed(c: Contract) -> None:
@@ -35,7 +36,8 @@ def _uncompressed(c: Contract) -> None:
         c.emulated(f"{name}.given", c[name] is None, f"The argument {name}")
     text = "compressLens and seqLens are required when key has 4 dimensions."
     if c.require("key.uncompressed_rank", c["key"].dim() != 4, text) and c.rank("key", 3):
-        c.shape("slot_mapping", c["key"].shape[:1], tiling=True)
+        tokens, given = len(c["key"]), c["slot_mapping"].numel()
+        c.shape("slot_mapping", [max(tokens, given) if c.has("spare_slots") else tokens], tiling=True)
 
 
 @constraints(
@@ -46,10 +48,11 @@ def _uncompressed(c: Contract) -> None:
     advice="cache_mode defaults to 'PA_NZ'. Pass 'Norm' for caches shaped [blocks, block size, heads, head size].",
 )
 def scatter_pa_kv_cache(c: Contract) -> None:
-    """one dtype, one slot for each token, and caches shaped as cache_mode says"""
+    """a slot for each token, and caches of the tokens' dtypes that are shaped as cache_mode says"""
     mode = c["cache_mode"]
     _uncompressed(c)
-    c.same_dtype("key", "value")
+    if mode != "PA_NZ":
+        c.same_dtype("key", "value")
     if c.kept("key.*rank"):
         c.shape("value", [*c["key"].shape[:2], *c["value"].shape[-1:]], tiling=True)
     for name in ("key", "value"):
@@ -86,7 +89,8 @@ def gather_pa_kv_cache(c: Contract) -> None:
 
 def _latent_cache(c: Contract, cache: str, scale: str, width: int) -> None:
     if c.rank(cache, 4, tiling=True) and c.kept("k_cache.rank", "cache_mode.value"):
-        leading = [len(c["kv"]), 1, c[cache].shape[2]] if c["cache_mode"] == "Norm" else [*c["k_cache"].shape[:2], 1]
+        blocks, size, length, _ = c["k_cache"].shape
+        leading = [max(blocks, len(c["kv"])), 1, length] if c["cache_mode"] == "Norm" else [blocks, size, 1]
         c.shape(cache, [*leading, width], tiling=True)
     if c[scale] is not None:
         c.tiling(f"{scale}.size", c[scale].numel() in (1, width), f"{scale} must have {width} elements.")
@@ -123,4 +127,5 @@ def kv_rmsnorm_rope_cache(c: Contract) -> None:
     _latent_cache(c, "ckv_cache", "c_kv_scale", normed if v is None else v.shape[-1])
     if c.kept("k_cache.rank", "cache_mode.value"):
         entries = math.ceil(length / max(c["k_cache"].shape[1], 1)) if "BLK" in mode else length
-        c.shape("index", [batch, length] if mode == "Norm" else [batch * entries], tiling=True)
+        text = f"index must have {batch * entries} elements, but its shape is {list(c['index'].shape)}."
+        c.tiling("index.shape", c["index"].numel() == batch * entries, text)

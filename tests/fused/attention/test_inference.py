@@ -103,6 +103,8 @@ def test_packed_queries_over_a_paged_cache(form, rope):
     rows, columns = [4, 1, 2], [20, 33, 2]
     q, k, v = halves(3, 4, 2, 4, 48, 128 + rope, 128)
     table, sink = torch.randperm(9).view(3, 3).int(), torch.randn(4).bfloat16()
+    if not rope and form == "BSH":  # this takes another kernel, which wants the query's dtype
+        sink = sink.half()
     query = lay(torch.cat([q[[i], :, :count] for i, count in enumerate(rows)], 2), "TND")
     keywords = {"query_rope": query[..., 128:], "key_rope": paged(k[..., 128:], table, form)} if rope else {}
     keywords |= {"actual_seq_qlen": list(accumulate(rows)), "actual_seq_kvlen": columns, "learnable_sink": sink}
@@ -323,6 +325,18 @@ def test_limits_that_only_some_chips_document():
         in_bnsd(*unaligned)
     with npu_emu.use("ascend950"):
         close(in_bnsd(*unaligned)[0], textbook(*unaligned, 0.2)[0])
+
+
+def test_what_the_kernel_for_packed_sequences_takes_is_only_doubted():
+    q, k, v = halves(1, 65, 1, 2, 2, 32)
+    bias, lengths = torch.randn(1, 65, 2, 2).half(), {"actual_seq_lengths": [2], "actual_seq_lengths_kv": [2]}
+    tensors = (lay(each, "TND").npu() for each in (q, k, v))
+    with npu_emu.record() as found:
+        output, _ = score(
+            *tensors, pse_shift=bias.npu(), num_heads=65, num_key_value_heads=1, input_layout="TND", **lengths
+        )
+    assert {"key.group_size", "pse_shift.packed"} <= {each.condition for each in found if each.kind == "unverified"}
+    close(output, lay((q.double() @ k.double().mT + bias).softmax(-1) @ v.double(), "TND"))
 
 
 def test_keys_without_heads_do_not_end_the_process():

@@ -225,10 +225,10 @@ def test_alibi_from_its_last_rows_and_from_slopes(monkeypatch):
 @pytest.mark.usefixtures("on_950")  # the others take rope parts only in bfloat16
 def test_rope_parts_extend_queries_and_keys():
     def run(q, k, v):
-        ropes = {"query_rope": lay(q[..., 16:], "TND"), "key_rope": lay(k[..., 16:], "TND")}
-        return packed([2, 3], [3, 4], q[..., :16], k[..., :16], v, torch_npu.npu_fusion_attention_v2, **ropes)[0]
+        ropes = {"query_rope": lay(q[..., 128:], "TND"), "key_rope": lay(k[..., 128:], "TND")}
+        return packed([2, 3], [3, 4], q[..., :128], k[..., :128], v, torch_npu.npu_fusion_attention_v2, **ropes)[0]
 
-    agree(run, lambda *qkv: joined(packed_textbook([2, 3], [3, 4], *qkv)), *operands(1, 2, 1, 5, 7, 24, 16))
+    agree(run, lambda *qkv: joined(packed_textbook([2, 3], [3, 4], *qkv)), *operands(1, 2, 1, 5, 7, 192, 16))
 
 
 def drawn(count, keep, seed, offset=0):

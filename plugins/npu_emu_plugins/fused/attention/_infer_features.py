@@ -9,6 +9,7 @@ import torch
 
 from npu_emu.api import Contract, Sparse
 from npu_emu_plugins.fused.attention._infer_shapes import (
+    BATCHED,
     COMMON_SIZES,
     LATENT_SIZE,
     LAYOUTS,
@@ -21,6 +22,7 @@ _FACT = "feature_checkers"
 _PADDING = "query_padding_size", "kv_padding_size"
 _OUTPUT_SCALE = "quant_scale2", "quant_scale_out"
 _MOST_LATENT_HEADS = 128
+_ROPE_WITHIN = 192, 128  # the head sizes of query and value that CANN takes for 128 and a rope part
 _STRIP_BYTES = 32  # of the last axis of a cache that is tiled as NZ
 
 
@@ -68,7 +70,7 @@ def _head_sizes(c: Contract, call: Inference) -> None:
         )
 
 
-def _block_size(c: Contract, call: Inference) -> None:
+def check_block_size(c: Contract, call: Inference, fact: str) -> None:
     block, key, size = c["block_size"], c["key"], call.query.size
     if key.dtype != c["query"].dtype:
         step, most = _STRIP_BYTES * size // call.key.size // key.element_size(), 512
@@ -77,11 +79,13 @@ def _block_size(c: Contract, call: Inference) -> None:
     else:
         step, most = (16, 512) if call.longest()[0] <= 1 else (128, 1024)
     text = f"With this key and query, block_size must be a multiple of {step} up to {most}, but is {block}."
-    _require(c, "block_size.form", block % step == 0 and block <= most, text)
+    c.tiling("block_size.form", block % step == 0 and block <= most, text, fact=fact)
 
 
 def _pages(c: Contract, call: Inference) -> None:
-    _block_size(c, call)
+    check_block_size(c, call, _FACT)
+    text = f"With this layout, the keys need a length for each of the {call.sequences} sequences, and no more."
+    _require(c, "key_lengths.paged_count", not call.packed or len(call.key_lengths) == call.sequences, text)
     text = f"block_table must have a row for each of the {call.sequences} sequences, and no more."
     _require(c, "block_table.spare_rows", len(call.block_table) <= call.sequences, text)
     if _has_mask(c) and c["sparse_mode"] in (Sparse.DEFAULT, Sparse.ALL):
@@ -111,6 +115,23 @@ def _sink(c: Contract, call: Inference, sink: torch.Tensor) -> None:
     _require(c, "learnable_sink.head_size", holds, text)
 
 
+def _extras(c: Contract, call: Inference) -> None:
+    batched, needs = c["input_layout"] in BATCHED, f"needs one of the layouts {', '.join(BATCHED)}"
+    even = call.query.size == call.value.size or c["key"].dtype != c["query"].dtype  # quantised keys may be packed
+    with_rope = call.has_rope or (call.query.size, call.value.size) == _ROPE_WITHIN
+    text = f"pse_shift {needs}, one head size and no rope parts."
+    _require(c, "pse_shift.plain_form", c["pse_shift"] is None or (batched and even and not with_rope), text)
+    text = f"A shared prefix {needs}, and no rope parts, be they apart or within a head of 192."
+    _require(c, "key_shared_prefix.plain_form", not _has(c, "key_shared_prefix") or (batched and not with_rope), text)
+    text = f"Left padding {needs}, and one head size unless there are rope parts."
+    _require(c, "padding.plain_form", not _has(c, *_PADDING) or (batched and (even or with_rope)), text)
+    if (scale := c.first(*_OUTPUT_SCALE)) is not None and c.kept("output_scale.*"):
+        by_channel = scale.numel() > 1 if batched else scale.shape == (call.heads, call.value.size)
+        text = "The output's scale must be [1], or have a value for each channel"
+        text += "." if batched else f": with this layout, [{call.heads}, {call.value.size}]."
+        _require(c, "output_scale.shape", by_channel or (scale.numel() == 1 and scale.dim() <= 1), text)
+
+
 def _unquantised(c: Contract, call: Inference) -> None:
     layout, key = c["input_layout"], c["key"]
     if call.has_rope and call.value.size == LATENT_SIZE:
@@ -118,29 +139,26 @@ def _unquantised(c: Contract, call: Inference) -> None:
     else:
         text = f"With this head size the layout must be one of {', '.join(LAYOUTS)}."
         _require(c, "input_layout.form", layout in (*LAYOUTS, "NSD"), text)
-    if not call.has_rope and (call.query.size, call.value.size) != (192, 128):
+    if not call.has_rope and (call.query.size, call.value.size) != _ROPE_WITHIN:
         _head_sizes(c, call)
-    plain = not (call.has_rope or call.packed or layout in TRANSPOSING)
-    text = "pse_shift needs one of the layouts BSH, BSND, BNSD and BNSD_BSND, and no rope parts."
-    _require(c, "pse_shift.plain_form", c["pse_shift"] is None or plain, text)
-    text = "A shared prefix cannot have rope parts."
-    _require(c, "key_shared_prefix.plain_form", not (call.has_rope and _has(c, "key_shared_prefix")), text)
     text = "The last axis of a cache that is tiled as NZ must be 16."
     _require(c, "key.strip", key.dim() != 5 or key.shape[-1] == c["value"].shape[-1] == 16, text)
 
 
 def _quantised_keys(c: Contract, call: Inference) -> None:
     key, when = c["key"], "With quantised keys,"
+    by_channel_or_token = key.dtype == torch.int8 and c.first("key_antiquant_mode", "key_quant_mode") <= 1
     _require(c, "query_rope.quantised", not call.has_rope, f"{when} there can be no rope parts.")
     text = f"{when} sparse_mode must be 0 for one query token."
     _require(c, "sparse_mode.quantised", not (call.decodes and c["sparse_mode"]), text)
     if call.paged:
         text = f"{when} a cache of four dimensions needs the layout BNSD or TND."
         _require(c, "key.quantised_rank", key.dim() != 4 or call.layout in ("BNSD", "TND"), text)
-        by_channel_or_token = key.dtype == torch.int8 and c.first("key_antiquant_mode", "key_quant_mode") <= 1
         tiled = key.dim() == 5 and key.shape[-1] == _STRIP_BYTES
         text = "Several query tokens can use a paged int8 cache in the modes 0 and 1 only if it is tiled as NZ."
         _require(c, "key.paged_prefill", call.longest()[0] <= 1 or tiled or not by_channel_or_token, text)
+    text = "Several query tokens with int8 keys in the modes 0 and 1 cannot have left padding."
+    _require(c, "padding.quantised", call.decodes or not (by_channel_or_token and _has(c, *_PADDING)), text)
 
 
 def check_features(c: Contract, call: Inference) -> None:
@@ -150,6 +168,7 @@ def check_features(c: Contract, call: Inference) -> None:
         _unquantised(c, call)
     else:
         _quantised_keys(c, call)
+    _extras(c, call)
     _mask(c, call)
     if call.paged and c.kept("block_size.*", "block_table.*", "*_lengths.*"):
         _pages(c, call)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import torch
 
 from npu_emu.api import Contract, Sparse
-from npu_emu_plugins.fused.attention._infer_features import check_features
+from npu_emu_plugins.fused.attention._infer_features import check_block_size, check_features
 from npu_emu_plugins.fused.attention._infer_shapes import (
     BATCHED,
     COMMON_SIZES,
@@ -20,6 +20,7 @@ from npu_emu_plugins.fused.attention._infer_shapes import (
 )
 
 _LATENT_HEADS = 1, 2, 4, 8, 16, 32, 64, 128
+_MOST_PACKED_BLOCK = 512
 _EXTRAS = {
     "pse_shift": ("pse_shift",),
     "key_shared_prefix": ("key_shared_prefix",),
@@ -32,7 +33,9 @@ _BY_TOKEN = 1, 3, 4, 5  # the quantisation modes whose scales are float32
 
 def _takes_packed_kernel(c: Contract, call: Inference) -> bool:
     """Whether the call goes to the kernel for TND that takes any head size up to 256."""
-    mode, quick = c["sparse_mode"], c["inner_precise"]
+    mode, quick, sink = c["sparse_mode"], c["inner_precise"], c.first("learnable_sink")
+    if sink is not None and (call.query.size, sink.dtype) == (64, torch.bfloat16):
+        return False
     if call.heads == call.kv_heads:
         suits = not (quick == 1 and c["query"].dtype == torch.bfloat16) and (mode or c["atten_mask"] is None)
     else:
@@ -43,8 +46,35 @@ def _takes_packed_kernel(c: Contract, call: Inference) -> bool:
         and mode in (Sparse.DEFAULT, Sparse.BOTTOM_RIGHT, Sparse.BAND)
         and call.query.size == call.value.size <= 256
         and not call.has_rope
-        and not (call.paged and c["key"].dim() == 4)
+        and not (call.paged and (c["key"].dim() == 4 or c["block_size"] > _MOST_PACKED_BLOCK))
+        and not (c["key"].dim() == 5 and call.query.size in COMMON_SIZES)
     )
+
+
+def _packed_kernel(c: Contract) -> None:
+    mask, mode = c["atten_mask"], c["sparse_mode"]
+    text = "When attnMask is not provided, sparseMode must be 0"
+    c.tiling("atten_mask.for_mode", mask is not None or not mode, text, quoted=True, fact="few_forms")
+    text = "When attnMask is provided, sparseMode must be 3 or 4"
+    c.tiling("sparse_mode.for_mask", mode or mask is None or not mask.numel(), text, quoted=True, fact="few_forms")
+    c.doubt("pse_shift.packed", c["pse_shift"] is None, "pse_shift is documented as unsupported with TND.")
+    if (sink := c.first("learnable_sink")) is not None:
+        text = "Input dtype of Q and learnable sink must be consistent"
+        c.tiling("learnable_sink.same_dtype", sink.dtype == c["query"].dtype, text, quoted=True, fact="few_forms")
+        text = "When learnable sink is enabled, innerPrecise shall not be 1, 2 or 3"
+        c.tiling("inner_precise.with_sink", not c["inner_precise"], text, quoted=True, fact="few_forms")
+
+
+def _general_kernel(c: Contract, call: Inference) -> None:
+    text = f"With this head size the layout must be one of {', '.join(LAYOUTS)}."
+    if c.tiling("input_layout.form", c["input_layout"] in LAYOUTS, text, fact="few_forms") and not call.has_rope:
+        _head_sizes(c, call)
+    if call.paged and not call.packed and c.kept("block_size.*", "max_block_size"):
+        check_block_size(c, call, "few_forms")
+    settled = call.packed and c["key"].dim() != 4  # CANN's versions differ in the kernel for such a cache
+    if settled and (sink := c.first("learnable_sink")) is not None:
+        text = "With these head sizes, this sparse_mode or rope parts, a sink must be bfloat16."
+        c.tiling("learnable_sink.bfloat16", sink.dtype == torch.bfloat16, text, fact="few_forms")
 
 
 def _latent(c: Contract, call: Inference) -> None:
@@ -72,7 +102,7 @@ def _extras(c: Contract, call: Inference) -> None:
     simple = c["input_layout"] in BATCHED and not call.has_rope and call.query.size == call.value.size
     needs = f"one of the layouts {', '.join(BATCHED)}, one head size and no rope parts."
     for name, spellings in _EXTRAS.items():
-        absent = c.first(*spellings) is None
+        absent = c.first(*spellings) is None or (name == "pse_shift" and _takes_packed_kernel(c, call))
         c.tiling(f"{name}.plain_form", absent or simple, f"{name} needs {needs}", fact="few_forms")
     mask, mode = c["atten_mask"], c["sparse_mode"]
     if mask is not None and mask.numel() and mode in (Sparse.DEFAULT, Sparse.ALL):
@@ -84,14 +114,12 @@ def _extras(c: Contract, call: Inference) -> None:
 
 def _unquantised(c: Contract, call: Inference) -> None:
     _extras(c, call)
-    if (rope := c["key_rope"]) is not None:
-        c.tiling("key_rope.same_dtype", rope.dtype == c["key"].dtype, "key_rope must have the dtype of key.")
     if call.has_rope and call.value.size == LATENT_SIZE:
         _latent(c, call)
-    elif not _takes_packed_kernel(c, call):
-        text = f"With this head size the layout must be one of {', '.join(LAYOUTS)}."
-        if c.tiling("input_layout.form", c["input_layout"] in LAYOUTS, text, fact="few_forms") and not call.has_rope:
-            _head_sizes(c, call)
+    elif _takes_packed_kernel(c, call):
+        _packed_kernel(c)
+    else:
+        _general_kernel(c, call)
 
 
 def _quantised_keys(c: Contract, call: Inference) -> None:
@@ -126,7 +154,8 @@ def _quantised_output(c: Contract, call: Inference, scale: torch.Tensor) -> None
     c.tiling("output_scale.size", scale.numel() in (1, channels), f"The output's scale needs 1 or {channels} values.")
     if not call.decodes and c.takes("pre_tokens"):
         text = "With an int8 output and sparse_mode 4, pre_tokens and next_tokens cannot be negative."
-        holds = c["sparse_mode"] != Sparse.BAND or min(c["pre_tokens"], c["next_tokens"]) >= 0
+        any_window = c.has("feature_checkers") and c["key"].dtype == c["query"].dtype
+        holds = any_window or c["sparse_mode"] != Sparse.BAND or min(c["pre_tokens"], c["next_tokens"]) >= 0
         c.tiling("window.with_int8_output", holds, text)
         text = "With an int8 output and several query tokens, the head size must be a multiple of 32."
         c.tiling(
@@ -169,6 +198,9 @@ def check_forms(c: Contract, call: Inference) -> None:
             "actual_shared_prefix_len must be one length within the prefix.",
         )
         c.tiling("actual_shared_prefix_len.range", len(used) == 1 and 0 <= used[0] <= call.stored(prefix).tokens, text)
+        padded = c["kv_padding_size"] is not None and bool(call.key_lengths)
+        padded |= c["query_padding_size"] is not None and not call.decodes
+        c.tiling("key_shared_prefix.padded", not padded, "A shared prefix cannot have left padding.")
     if (scale := c.first(*_EXTRAS["output_scale"])) is not None:
         _quantised_output(c, call, scale)
     _strides(c, call)

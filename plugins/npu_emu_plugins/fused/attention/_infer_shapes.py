@@ -134,7 +134,7 @@ def _heads(c: Contract, call: Inference) -> None:
         )
     if (limit := c.number("max_group_size")) and not call.has_rope and c.kept("*heads*"):
         holds, text = heads <= limit * kv_heads, f"numHeads / numKeyValueHeads cannot be larger than {limit}"
-        if q.size in (64, 128):  # the newer kernel for these does not test it
+        if (q.size in COMMON_SIZES or call.packed) and c.has("few_forms"):  # the newer kernels do not test it
             c.doubt("key.group_size", holds, text, fact="max_group_size")
         else:
             c.tiling("max_group_size", holds, text, quoted=True)
@@ -268,7 +268,8 @@ def _running_totals(c: Contract, call: Inference) -> None:
         f"must be equal to the last element of actualSeqenceLengthKV({columns[-1]})"
     )
     c.tiling("key_lengths.total", columns[-1] <= call.key.tokens, detail, quoted=True)
-    c.doubt("key_lengths.short", columns[-1] >= call.key.tokens or not c.kept("key_lengths.*"), detail)
+    if c.has("exact_lengths") and c.kept("key_lengths.*"):
+        c.tiling("key_lengths.short", columns[-1] >= call.key.tokens, detail, fact="exact_lengths")
 
 
 def _lengths(c: Contract, call: Inference) -> None:
@@ -299,6 +300,8 @@ def _rope(c: Contract, call: Inference) -> None:
         query.dtype == c["query"].dtype or not c.kept("query.dtype", "key.same_dtype"),
         "query_rope must have the dtype of query.",
     )
+    if c["key"].dtype == c["query"].dtype and c["key"].element_size() > 1:
+        c.tiling("key_rope.same_dtype", key.dtype == c["key"].dtype, "key_rope must have the dtype of key.")
     if not c.kept("rope.shape", *_SIZES):
         return
     found = f"{call.query.size}+{q.size}"
@@ -334,6 +337,9 @@ def _covers_scores(c: Contract, call: Inference, argument: str, name: str) -> No
     if (prefix := c.first("key_shared_prefix")) is not None:
         columns += (c["actual_shared_prefix_len"] or [call.stored(prefix).tokens])[0]
     height, width = (1, 1, *table.shape)[-2:]
+    if argument == "pse_shift" and height == 1 < rows and c.has("feature_checkers"):
+        c.doubt("pse_shift.one_row", False, "pse_shift is documented to need a row for each query token.")
+        rows = 1
     batches = len(table) if table.dim() > (0 if call.decodes else 2) else 1
     c.tiling(
         f"{argument}.covers",

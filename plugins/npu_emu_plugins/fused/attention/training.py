@@ -168,6 +168,15 @@ def _rows_have_keys(c: Contract, live: _Lengths, before: int, after: int) -> Non
     c.tiling("window.rows", least.get(mode, 0) >= 0 or before + after < 0, text, fact="packed_rows_need_keys")
 
 
+def _explicit_prefix(c: Contract, lengths: _Lengths) -> None:
+    """CANN passes over a `prefix` that makes no sense, and then takes any mask."""
+    prefix, mask, (rows, columns) = c["prefix"] or (), c["atten_mask"], lengths[0]
+    heeded = len(prefix) == len(lengths) and all(max(0, columns - rows) <= each <= columns for each in prefix)
+    holds = not heeded or len(lengths) == 1 or (mask.dim() == 4 and len(mask) > 1)
+    text = "Prefix mode get invalid atten_mask shape, should be [BNSS] or [B1SS]."
+    c.tiling("atten_mask.for_prefix", holds, text, quoted=True)
+
+
 def _window(c: Contract, layout: str, lengths: _Lengths) -> None:
     mode = c["sparse_mode"]
     before, after = (c.first(f"{side}_tockens", f"{side}_tokens") for side in ("pre", "next"))
@@ -176,9 +185,15 @@ def _window(c: Contract, layout: str, lengths: _Lengths) -> None:
         _rows_have_keys(c, live, before, after)
     if mode in (Sparse.DEFAULT, Sparse.BAND):
         detail = f"PreTokens[{before}] and nextTokens[{after}] config error, there is no valid data block."
-        c.tiling("window.empty", before + after >= 0, detail, quoted=True)
+        if c.tiling("window.empty", before + after >= 0, detail, quoted=True) and lengths and layout != "TND":
+            rows, columns = lengths[0]
+            to_first, to_last = (rows, columns) if mode == Sparse.DEFAULT else (columns, rows)
+            detail = f"With pre_tokens[{before}] and next_tokens[{after}], the window lies outside the scores."
+            c.tiling("window.outside", -after < to_first and -before < to_last, detail)
     elif not lengths:
         return
+    elif mode == Sparse.PREFIX:
+        _explicit_prefix(c, lengths)
     elif mode == Sparse.BOTTOM_RIGHT and layout == "TND":
         for batch, (rows, columns) in enumerate(lengths):
             c.tiling(
@@ -194,7 +209,9 @@ def _window(c: Contract, layout: str, lengths: _Lengths) -> None:
         for batch, (count, (rows, columns)) in enumerate(zip(prefix, lengths, strict=False)):
             detail = f"batch[{batch}] prefixN={count} is invalid, should be in range of"
             c.tiling("prefix.range", 0 <= count <= columns, f"{detail} [0, {columns}]", quoted=True)
-            c.doubt("prefix.least", not 0 <= count < columns - rows, f"{detail} [{columns - rows}, {columns}]")
+            if c.has("prefix_holds_spare_keys"):
+                text = f"{detail} [{columns - rows}, {columns}]"
+                c.tiling("prefix.least", not 0 <= count < columns - rows, text, fact="prefix_holds_spare_keys")
     elif mode == Sparse.BOTTOM_RIGHT_THEN_BAND:
         c.tiling(
             "window.last_band",
