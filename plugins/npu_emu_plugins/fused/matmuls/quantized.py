@@ -20,6 +20,8 @@ from npu_emu_plugins._narrow import (
     mx_covers,
 )
 
+_BLOCK = 128  # values along an axis that share a float32 scale
+
 
 def _same_orientation(matrix: Tensor, scale: Tensor, *, mx: bool) -> bool:
     """Whether a matrix and its scales are both transposed in memory, or neither is."""
@@ -85,6 +87,9 @@ def _integer_dtypes(c: Contract, scale: str | None, out: str, *, int4: bool) -> 
         "When the dtype of out is BFLOAT16, scale dtype should be BFLOAT16/FLOAT in A4W4/A8W8 scenario, "
         f"actual dtype is DT_{scale}.",
     )
+    if by_token and not int4 and c.kept("scale.packed_to_bfloat16"):
+        text = f"With a pertoken_scale, scale cannot be packed into integers, but its dtype is DT_{scale}."
+        c.require("scale.packed_by_token", scale not in PACKED_SCALES, text)
     c.require(
         "bias.bfloat16",
         bias != "BFLOAT16" or out == "BFLOAT16",
@@ -126,6 +131,20 @@ def _float_dtypes(c: Contract, scale: str | None, out: str, left: str, right: st
         c["offset"] is None,
         f"Offset only exists when out dtype is INT8, actual dtype is DT_{out}.",
     )
+    if right == "FLOAT4_E2M1" and left != right:  # another kernel takes these
+        return
+    c.dtype_in("bias.dtype_for_floats", kind_of(c["bias"]), "bias", ("FLOAT",))
+    if scale == tokens == "FLOAT" and min(c["scale"].dim(), c["pertoken_scale"].dim()) > 1:
+        _blocks(c)
+
+
+def _blocks(c: Contract) -> None:
+    text = "when the quantization mode is G-B or B-B, bias must be null"
+    c.require("bias.by_blocks", c["bias"] is None, text, quoted=True)
+    if c.kept("group_sizes.*"):
+        by_m, by_n, by_k = _group_sizes(c)
+        text = f"With scales by blocks, groupSize must be [1, {_BLOCK}, {_BLOCK}] or [{_BLOCK}, {_BLOCK}, {_BLOCK}]."
+        c.require("group_sizes.blocks", by_m in (0, 1, _BLOCK) and {by_n, by_k} <= {0, _BLOCK}, text)
 
 
 def _dtypes(c: Contract, left: str, right: str) -> None:
@@ -292,5 +311,9 @@ def quant_matmul(c: Contract) -> None:
             _mx_scales(c, m, k, n)
         else:
             _scales(c, m, k, n)
+    tokens = c["pertoken_scale"]
+    if left == right == "INT8" and tokens is not None and tokens.shape == (1,):
+        text = f"With int8 factors, pertoken_scale needs a value for each of the {m} rows of x1, but has 1."
+        c.require("pertoken_scale.each_row", m <= 1, text)
     if c["bias"] is not None:
         _bias(c, c["bias"], n)
