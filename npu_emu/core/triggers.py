@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import IntFlag
-from functools import cache, reduce
+from functools import cache
 from math import inf
+from operator import attrgetter, reduce
 from typing import Any
 
 import torch
@@ -30,9 +32,11 @@ class _Flag(IntFlag):
     NUMBERS = 32
 
 
+_conditions = attrgetter(*(each.name for each in dataclasses.fields(Check) if each.name.startswith("when_")))
+
+
 def _is_conditional(check: Check) -> bool:
-    cells = vars(check).copy()  # another thread may be filling in a cached property
-    return any(value is not None and value is not False for name, value in cells.items() if name[:5] == "when_")
+    return any(value is not None and value is not False for value in _conditions(check))
 
 
 def _on_host(mixing: Mixing, name: str) -> int:

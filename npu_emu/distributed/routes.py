@@ -17,6 +17,8 @@ from npu_emu.distributed.calls import Request
 Write = tuple[Tensor, Tensor]
 """An output, and its new elements as a flat tensor."""
 
+_MOST_SENT_WHOLE = 1 << 16  # elements; for so few, a second round costs more than reducing them all on each rank
+
 
 @dataclass
 class Exchange:
@@ -83,6 +85,10 @@ class Router:
 
     def all_reduce(self, tensor: Tensor) -> Exchange:
         tensor = in_memory_order(tensor)
+        if (count := tensor.numel()) * self.size <= _MOST_SENT_WHOLE:
+            return Exchange(
+                "all_reduce whole", [snapshot(tensor)] * self.size, [count] * self.size, tensor.dtype, [tensor]
+            )
         pieces = snapshot(tensor).tensor_split(self.size)
         shares = [len(piece) for piece in pieces]
         return Exchange("all_reduce", pieces, [shares[self.rank]] * self.size, tensor.dtype, [tensor], shares)

@@ -110,8 +110,13 @@ def shipped_rows(key: str) -> list[Row]:
     return [row for path in shipped_files(key) for row in tables.rows(path)]
 
 
+@cache
+def _is_shipped(path: Path) -> bool:
+    return path.is_relative_to(tables.SOCS)
+
+
 def own_files(paths: Path | Iterable[Path]) -> list[Path]:
-    return [path for path in ([paths] if isinstance(paths, Path) else paths) if not path.is_relative_to(tables.SOCS)]
+    return [path for path in ([paths] if isinstance(paths, Path) else paths) if not _is_shipped(path)]
 
 
 def misplaced_files(key: str, paths: Path | Iterable[Path]) -> list[Path]:

@@ -31,6 +31,12 @@ def same(got, expected):
 
 
 @SIZES
+def test_a_large_all_reduce_which_goes_in_two_rounds(rank, size):
+    dist.all_reduce(tensor := held_by(rank, 70_001).npu())
+    same(tensor, sum(held_by_all(size, 70_001)))
+
+
+@SIZES
 def test_reductions(rank, size):
     for shape in [(), (0,), (1,), (5, 7)]:
         for dtype in (torch.int8, torch.uint8, torch.int32, torch.int64, torch.float16, torch.float32):
