@@ -6,9 +6,9 @@ import dataclasses
 import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import IntFlag
-from functools import cache
+from functools import cache, reduce
 from math import inf
-from operator import attrgetter, reduce
+from operator import attrgetter
 from typing import Any
 
 import torch
