@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import IntFlag
 from functools import cache, reduce
 from math import inf
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -32,7 +31,7 @@ class _Flag(IntFlag):
     NUMBERS = 32
 
 
-_conditions = attrgetter(*(each.name for each in dataclasses.fields(Check) if each.name.startswith("when_")))
+_conditions = operator.attrgetter(*(each.name for each in dataclasses.fields(Check) if each.name.startswith("when_")))
 
 
 def _is_conditional(check: Check) -> bool:
