@@ -9,6 +9,14 @@ import npu_emu
 THIRDS, WHOLE = torch.arange(1.0, 5) / 3, torch.arange(1.0, 5)
 
 
+def sum_in_one_place(x):
+    return x.new_zeros(1).index_put([torch.zeros_like(x, dtype=torch.int64)], x, accumulate=True)
+
+
+def normalize_batch(x):
+    return F.batch_norm(x.view(4, 1), None, None, training=True)
+
+
 def conv(x):
     return F.conv1d(x.view(1, 1, 4), x.new_ones(1, 1, 2))
 
@@ -39,6 +47,10 @@ def gelu_gradient(x):
         ("950", lambda x: x.sort().indices, WHOLE, None),
         ("950", lambda x: x.sort(stable=True).indices, WHOLE % 2, None),
         ("910b", lambda x: F.interpolate(x.view(1, 1, 2, 2), size=3, mode="bilinear"), THIRDS.half(), "rounded_once"),
+        ("910b", sum_in_one_place, torch.tensor([2048.0, 1, 1, 1]).half(), "rounded_once"),
+        ("910b", sum_in_one_place, WHOLE.half(), None),
+        ("910b", normalize_batch, THIRDS.half(), "unrounded_statistics"),
+        ("910b", normalize_batch, THIRDS, None),
     ],
 )
 def test_the_rule_is_named_or_the_result_is_the_cpus(chip, function, x, rule):

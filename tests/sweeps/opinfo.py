@@ -61,7 +61,11 @@ def judge_sample(op, sample, gradients):
     try:
         expected = run(op, sample, "cpu", gradients)
         if sums_in_float32(op.full_name, expected):
-            expected = run(op, sample.transform(widen), "cpu", gradients).to(expected.dtype)
+            wide = run(op, sample.transform(widen), "cpu", gradients)
+            if not isinstance(wide, tuple):
+                expected = wide.to(expected.dtype)
+            elif wide[1].numel() or "layer" in op.name:  # a norm's statistics stay in float32, if it has any
+                expected = wide[0].to(expected[0].dtype), *wide[1:]
     except Exception:
         return "untested", ""
     # Some operators are wrapped so that they put the generator back, and a second run would not show them up.

@@ -52,14 +52,17 @@ def allowance(name, dtype):
 
 def sums_in_float32(name, result):
     """torch's half-precision kernels for these round partial sums or coordinates. The chip rounds once, at the end."""
-    sums = re.search(r"conv|addbmm|interpolate\.\w*(linear|cubic)|upsample_bilinear|grid_sample", name)
-    return sums and getattr(result, "dtype", None) in (torch.float16, torch.bfloat16)
+    pattern = r"conv|addbmm|interpolate\.\w*(linear|cubic)|upsample_bilinear|grid_sample"
+    sums = re.search(rf"{pattern}|index_put|(batch|instance)_norm(?!_with_update)|native_layer_norm", name)
+    return sums and getattr(tree_flatten(result)[0][0], "dtype", None) in (torch.float16, torch.bfloat16)
 
 
 def as_on_the_chip(name, ours, theirs):
     """The CPU's result in the dtype that upstream's source gives it, or None for a mask that no CPU result matches."""
     if name in ("double", "to", "float_power") and (ours.dtype, theirs.dtype) == (torch.float32, torch.float64):
         return theirs.float()
+    if name == "native_layer_norm" and ours.shape == (0,) and theirs.shape[-1:] == (1,):  # statistics of no rows
+        return theirs.flatten()
     if "max_pool" in name and theirs.dtype == torch.int64 and ours.dtype in (torch.int8, torch.int32):
         return theirs.int() if ours.dtype == torch.int32 else None
     return theirs

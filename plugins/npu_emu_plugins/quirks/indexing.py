@@ -8,13 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_emu.api import Call, Check, Kernel, Operator
+from npu_emu.api import Call, Check, Evidence, Kernel, Operator, changes_values
+from npu_emu_plugins import _rounding
 from npu_emu_plugins._errors import OP_API
 from npu_emu_plugins._stock import overload
 
 _OVERLOADS = ("aten::index_put", "aten::index_put_", "aten::_index_put_impl_")
 _HALVES = (torch.float16, torch.bfloat16)
 _FILLED = {*_HALVES, torch.float32, torch.int8, torch.int32, torch.int64, torch.bool}
+_EVIDENCE = Evidence(OP_API + "IndexPutKernelNpuOpApi.cpp; hicann/ops-nn: index/index_put_v2/op_api", "source")
+_ROUNDED_ONCE = "The values for one place are summed in float32 and rounded once, where the CPU rounds after each."
 
 
 @cache
@@ -29,6 +32,13 @@ def _converting(op: Operator) -> Kernel:
 def _accumulating(op: Operator) -> Kernel:
     def kernel(target: Tensor, indices: list[Tensor | None], values: Tensor, *options: Any) -> Tensor:
         sums = overload(op)(target.float(), indices, values.float(), *options)
+        changes_values(
+            lambda: (
+                type(sums) is Tensor
+                and sums.is_cpu
+                and not overload(op)(target.clone(), indices, values, *options).equal(sums.to(target.dtype))
+            )
+        )
         return target.copy_(sums) if op.schema.is_mutable else sums.to(target.dtype)
 
     return kernel
@@ -57,7 +67,6 @@ def checks(op: Operator) -> dict[str, Check]:
         when_dtypes_differ=("self", "values"),
         when_number_outside={"accumulate": (0, 0)},
         repeatable=True,
-        source=OP_API + "IndexPutKernelNpuOpApi.cpp; hicann/ops-nn: index/index_put_v2/op_api",
-        confidence="source",
+        **_EVIDENCE.keywords,
     )
-    return {"values": check}
+    return {"values": check, "rounded_once": _rounding.check(_ROUNDED_ONCE, _EVIDENCE)}

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_emu.api import Call, Check, Kernel, Operator
+from npu_emu.api import Call, Check, Evidence, Kernel, Operator, changes_values
+from npu_emu_plugins import _rounding
 from npu_emu_plugins._dtypes import dtypes_except
 from npu_emu_plugins._errors import OP_API
 
@@ -16,6 +17,8 @@ aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = {torch.float32, *_HALVES}
 _STATISTICS = ("weight", "bias", "running_mean", "running_var", "save_mean", "save_invstd", "mean", "rstd")
+_EVIDENCE = Evidence(OP_API + "LayerNorm*, BatchNorm*", "source")
+_UNROUNDED = "The mean and the deviation stay in float32, where the CPU rounds them to the input's half type."
 
 
 def _float(tensor: Tensor | None) -> Tensor | None:
@@ -36,6 +39,7 @@ def _layer_norm_backward(
     grad: Tensor, input: Tensor, shape: Sequence[int], mean: Tensor, rstd: Tensor, weight: Tensor | None, *rest: Any
 ) -> tuple[Tensor, ...]:
     bias, mask = rest
+    changes_values(lambda: input.dtype in _HALVES)
     return aten.native_layer_norm_backward.default(
         grad, input, shape, mean.float(), rstd.float(), _scale(weight, input, shape), _float(bias), mask
     )
@@ -43,6 +47,7 @@ def _layer_norm_backward(
 
 def _batch_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
     *running, training, momentum, eps = rest
+    changes_values(lambda: training and input.dtype in _HALVES)
     wide_mean, wide_var = wide = [_float(each) for each in running]
     scale = _scale(weight, input, input.shape[1:2])
     results = torch.native_batch_norm(input, scale, _float(bias), wide_mean, wide_var, training, momentum, eps)
@@ -91,7 +96,8 @@ def checks(op: Operator) -> dict[str, Check]:
         when_empty=op.name == "aten::native_layer_norm",
         in_pieces=True,
         repeatable=True,
-        source=OP_API + "LayerNorm*, BatchNorm*",
-        confidence="source",
+        **_EVIDENCE.keywords,
     )
+    if _KERNELS[op.name] in (_batch_norm, _layer_norm_backward):
+        return {"float32_statistics": check, "unrounded_statistics": _rounding.check(_UNROUNDED, _EVIDENCE)}
     return {"float32_statistics": check}
