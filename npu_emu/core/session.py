@@ -108,6 +108,7 @@ _started = False
 _ever_started = False
 _starting = False
 _bad_fork = False
+_forking = threading.local()
 
 
 def active() -> Session | None:
@@ -199,10 +200,19 @@ def call_when_started(callback: Callable[[], object]) -> None:
     callback()
 
 
+def fork_with_device() -> int:
+    """`os.fork` for work that the program takes to be in its own process, and that may ask about the device."""
+    _forking.keeps_device = True
+    try:
+        return os.fork()
+    finally:
+        del _forking.keeps_device
+
+
 def after_fork() -> None:
     global _lock, _started, _starting, _bad_fork
     _lock = threading.RLock()
-    if _ever_started or _starting:
+    if (_ever_started or _starting) and not vars(_forking):
         _started, _starting, _bad_fork = False, False, True
         cpp.set_started(False)
         cpp.watch(0)

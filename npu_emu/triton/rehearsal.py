@@ -12,6 +12,9 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
+from npu_emu import findings
+from npu_emu.core import session as sessions
+
 _PATIENCE = 20  # the limit is on the processor's time, as in `toolchain`, and the clock only ends a hang
 
 
@@ -35,7 +38,8 @@ def _as_child(work: Callable[[], object], output: int, seconds: int) -> NoReturn
         ):
             signal.signal(number, signal.SIG_DFL)
             signal.setitimer(timer, limit)
-        work()
+        with findings.withheld():  # the parent meets them again
+            work()
         os._exit(0)
     finally:
         os._exit(1)
@@ -46,7 +50,7 @@ def rehearse(work: Callable[[], object], seconds: int) -> Outcome:
     with tempfile.TemporaryFile() as output:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # about other threads, which the passes do not need
-            child = os.fork()
+            child = sessions.fork_with_device()
         if not child:
             _as_child(work, output.fileno(), seconds)
         try:

@@ -6,10 +6,12 @@ import math
 import re
 from collections.abc import MutableMapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from npu_emu.api import (
     Arithmetic,
@@ -26,6 +28,7 @@ from npu_emu.api import (
     hookimpl,
 )
 from npu_emu_plugins import _numbers, _rounding, saturation
+from npu_emu_plugins._stock import overload
 
 _PRODUCTS = {
     **dict.fromkeys(("mm", "bmm"), ("self", "mat2")),
@@ -96,6 +99,22 @@ def _note_cube(arithmetic: Arithmetic, call: Call) -> None:
         call.note("numerics", message, f"Set `torch.npu.{switch}.allow_hf32 = False` to keep them.", condition="hf32")
 
 
+@cache
+def _through_float32(op: Operator) -> Kernel:
+    def kernel(*arguments: Any) -> Any:
+        changes_values(lambda: True)
+        results = overload(op)(*tree_map_only(Tensor, Tensor.float, arguments))
+        return tree_map_only(Tensor, Tensor.bfloat16, results)
+
+    return kernel
+
+
+def _widen_transposed(call: Call) -> Kernel | None:
+    """torch leaves some transposed convolutions to a kernel that rounds on the way, whatever units the host has."""
+    is_narrow = all(tensor.dtype == torch.bfloat16 for _, tensor in call.tensors())
+    return _through_float32(call.op) if call["transposed"] and is_narrow else None
+
+
 def _cube_rule(op: Operator, base: str, profile: Profile, settings: Settings) -> Rule:
     convolution = base in _CONVOLUTIONS
     mode = _cube_math_type(settings, convolution=convolution)
@@ -112,9 +131,19 @@ def _cube_rule(op: Operator, base: str, profile: Profile, settings: Settings) ->
     fate = "rounded to HF32" if hf32 else "rounded to float16" if arithmetic.through_half else "kept as they are"
     evidence = profile.evidence["hf32"] if wants_hf32 else _CUBE_SOURCE
     can_differ = hf32 or arithmetic.through_half or not arithmetic.widened_from_rows
+    checks = {"cube_rounding": _rounding.check(partial(_note_cube, arithmetic), evidence)} if can_differ else {}
+    if "transposed" in op.arguments and torch.bfloat16 not in arithmetic.widened and not op.schema.is_mutable:
+        checks["transposed"] = Check(
+            _widen_transposed,
+            "a transposed convolution is summed in float32",
+            when_number_outside={"transposed": (0, 0)},
+            in_pieces=True,
+            repeatable=True,
+            **_CUBE_SOURCE.keywords,
+        )
     return Rule(
         arithmetic=arithmetic,
-        checks={"cube_rounding": _rounding.check(partial(_note_cube, arithmetic), evidence)} if can_differ else {},
+        checks=checks,
         summary=f"float32 factors are {fate}; sums are in float32",
         **evidence.keywords,
     )

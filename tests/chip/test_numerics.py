@@ -116,10 +116,14 @@ def either_host(request, monkeypatch):
 
 
 @pytest.mark.usefixtures("either_host")
-def test_a_bfloat16_convolution_and_its_gradients_are_within_its_rounding():
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_bfloat16_convolution_and_its_gradients_are_within_its_rounding(transposed):
     def both(x, weight):
         inputs = [each.detach().requires_grad_() for each in (x, weight)]
-        result = F.conv2d(*inputs, padding=1)
+        if transposed:  # torch has no fused kernel for this output_padding
+            result = F.conv_transpose2d(inputs[0][:, :4], inputs[1].view(4, 3, 10, 10), output_padding=1, dilation=2)
+        else:
+            result = F.conv2d(*inputs, padding=1)
         return [each.detach().cpu().double() for each in (result, *torch.autograd.grad(result.sum(), inputs))]
 
     x, weight = (torch.rand(shape).bfloat16() for shape in ((2, 300, 5, 5), (4, 300, 1, 1)))

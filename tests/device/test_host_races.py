@@ -39,6 +39,8 @@ READS = {
 }
 WAITS = {
     "device": torch.npu.synchronize,
+    "empty_cache": torch.npu.empty_cache,
+    "the accelerator's empty_cache": torch.accelerator.empty_cache,
     "event": lambda: torch.npu.current_stream().record_event().synchronize(),
     "poll": lambda: polled(torch.npu.current_stream().record_event()),
     "item": lambda: twos()[0].item(),

@@ -63,6 +63,8 @@ def test_modules_match_the_cpu(capsys):
     if "plain_2d" in npu_emu.current_soc().conditions("aten::convolution"):
         for name in ("Conv3d", "ConvTranspose3d", "LazyConv3d", "LazyConvTranspose3d"):
             assert "aclnnConvolution" in failures.pop(f"nn.{name}")
+    if npu_emu.current_soc().name == "ascend310b":
+        assert "no such kernel" in failures.pop("nn.AdaptiveMaxPool3d")
     with capsys.disabled():
         print(f"\nModuleInfo: {len(module_db)} modules, {len(failures)} failed")
     assert not failures, "\n".join(f"{name}: {error}" for name, error in failures.items())

@@ -117,6 +117,23 @@ def test_the_program_outlives_a_pass_that_runs_inside_it(add, stage, fate, kind,
     assert (out == 2).all()
 
 
+def test_a_pass_may_ask_about_the_device(add, tmp_path, monkeypatch):
+    original = triton.backends.ascend.compiler.make_ttir
+
+    def asking(*arguments):
+        try:
+            torch.npu.get_device_properties(torch.npu.current_device())
+        except RuntimeError:
+            os.abort()
+        return original(*arguments)
+
+    monkeypatch.setattr(triton.backends.ascend.compiler, "make_ttir", asking)
+    monkeypatch.setenv("NPU_EMU_CACHE_DIR", str(tmp_path))
+    with npu_emu.record() as found:
+        add[(1,)](*vectors(), 100, BLOCK=256)
+    assert found == []
+
+
 @tuners
 @pytest.mark.parametrize("going", [False, True])
 def test_the_autotuner_skips_a_refusal_in_silence(add, autotune, going, monkeypatch):

@@ -106,4 +106,4 @@ def change_current_allocator(allocator: object) -> None:
 
 def empty_virt_addr_cache() -> None:
     """Address space is not modelled apart from memory, so this only frees what `empty_cache` would."""
-    cpp.heap_empty_cache()
+    statistics.empty_cache()

@@ -87,8 +87,8 @@ def counted_apart() -> Iterator[None]:
 
 
 def empty_cache() -> None:
-    """Give every unused segment back to its device."""
-    cpp.heap_empty_cache()
+    """Wait for the devices in use, and give every unused segment back to its device."""
+    cpp.heap_empty_cache(sessions.is_started())
 
 
 def get_allocator_backend() -> str:

@@ -137,7 +137,7 @@ NPU_EXPOSE(heap_set_fraction, [](int64_t device, double fraction) {
   Lock lock(state_mutex());
   heap_of(device).fraction = fraction;
 });
-NPU_EXPOSE(heap_empty_cache, [] { empty_cache(); });
+NPU_EXPOSE(heap_empty_cache, [](bool wait) { wait ? wait_and_empty_cache() : empty_cache(); });
 NPU_EXPOSE(heap_fraction, [](int64_t device) { return heap_of(device).fraction; });
 NPU_EXPOSE(heap_use_pool, [](int64_t device, int64_t pool) {
   heap_of(device);  // checks the index
@@ -203,6 +203,17 @@ bool could_hold(DeviceIndex device, size_t bytes) {
   const Heap& heap = heap_of(device);
   const size_t room = std::min(heap.limit(), heap.reserved() + heap.free() + overdraft);
   return bytes <= room && heap.stats.allocated_bytes[0].current + bytes <= room;
+}
+
+void wait_and_empty_cache() {
+  for (DeviceIndex device = 0; device < kDeviceSlots; ++device) {
+    const bool is_used = [&] {
+      Lock lock(state_mutex());
+      return heap_of(device).reserved() > 0;
+    }();
+    if (is_used) c10::impl::getDeviceGuardImpl(kNpu)->synchronizeDevice(device);
+  }
+  empty_cache();
 }
 
 void empty_cache() {

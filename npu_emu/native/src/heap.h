@@ -36,6 +36,7 @@ void release(Block* block);
 Stream stream_of(const Block& block);
 bool could_hold(DeviceIndex device, size_t bytes);
 void empty_cache();
+void wait_and_empty_cache();  // as torch_npu does: it first waits for each device in use
 std::pair<size_t, size_t> free_and_total(DeviceIndex device);
 
 c10::CachingDeviceAllocator::DeviceStats statistics(DeviceIndex device);

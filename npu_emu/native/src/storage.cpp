@@ -126,7 +126,7 @@ struct Allocator final : c10::DeviceAllocator {
   void copy_data(void* to, const void* from, size_t bytes) const override { std::memcpy(to, from, bytes); }
 
   bool initialized() override { return started; }
-  void emptyCache(c10::MempoolId_t) override { heap::empty_cache(); }
+  void emptyCache(c10::MempoolId_t) override { heap::wait_and_empty_cache(); }
   void recordStream(const c10::DataPtr& data, Stream stream) override { order::record_stream(memory_of(data), stream); }
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex device) override {
     return heap::statistics(existing_device(device));
