@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from npu_emu.api import declare
-from npu_emu.ops.aten._common import accumulating
+from npu_emu.ops.aten._common import accumulating, with_out
 
 
 @declare("aten::_masked_scale")
@@ -17,7 +19,7 @@ def _masked_scale(tensor: Tensor, mask: Tensor, scale: float) -> Tensor:
 @declare("aten::renorm")
 def _renorm(tensor: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     """Autograd differentiates this through its pieces, since torch's formula computes in float64."""
-    if p <= 0:
+    if p < 0:  # the chip takes 0, which the CPU does not
         raise RuntimeError("renorm: non-positive-norm not supported")
     if maxnorm < 0:
         raise RuntimeError(f"renorm: expected maxnorm to be >= 0 but got {maxnorm}")
@@ -29,3 +31,13 @@ def _renorm(tensor: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     wide = tensor if tensor.is_complex() else accumulating(tensor)
     norm = torch.linalg.vector_norm(wide, p, others, keepdim=True)
     return (wide * torch.where(norm > maxnorm, maxnorm / (norm + 1e-7), 1)).to(tensor.dtype)
+
+
+@declare("aten::renorm.out")
+def _renorm_into(*arguments: Any, out: Tensor) -> Tensor:
+    return with_out(_renorm)(*arguments, out=out)
+
+
+@declare("aten::renorm_")
+def _renorm_in_place(tensor: Tensor, *arguments: Any) -> Tensor:
+    return tensor.copy_(_renorm(tensor, *arguments))

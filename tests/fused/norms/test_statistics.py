@@ -50,6 +50,12 @@ def test_renorm_leaves_a_bad_dim_to_its_kernel():
         X.npu().renorm(2, 3, 1)
 
 
+def test_renorm_takes_the_norm_that_counts_elements():
+    x = torch.tensor([[2.0, 4, 6, 8], [0, 0, 0, 5]]).npu()
+    for result in x.renorm(0, 0, 2), torch.renorm(x, 0, 0, 2, out=x.new_empty(0)), x.clone().renorm_(0, 0, 2):
+        assert result.tolist() == [[1, 2, 3, 4], [0, 0, 0, 5]]
+
+
 def test_renorm_backward():
     check_backward(lambda *a: torch_npu.npu_renorm_backward(*a, 2, 0, 1), lambda x: x.renorm(2, 0, 1), X)
 

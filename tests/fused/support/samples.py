@@ -297,7 +297,7 @@ _ATEN = {
     ),
     "sort.stable": Call(X, stable=True),
     "_masked_scale": Call(X, (X > 1).byte(), 2.0),
-    "renorm": Call(X, 2, 0, 1),
+    "renorm renorm_": Call(X, 2, 0, 1),
     "_ctc_loss": Call(f(4, 1, 3).log_softmax(-1), i64([1, 2]), [4], [2]),
     "_embedding_bag _embedding_bag_forward_only": Call(f(4, 3), i64(1, 2, 0), i64(0, 2)),
     "gru.input": Call(f(3, 2, 4), f(1, 2, 2), [f(6, 4), f(6, 2), f(6), f(6)], True, 1, 0.0, True, False, False),
