@@ -116,7 +116,9 @@ def test_routing_to_a_range_of_experts(tokens, k, first, end, kind):
     assert rows[: len(order)].tolist() == [x[each // k].tolist() for each in order]
     assert places.tolist() == [order.index(each) if each in order else -1 for each in range(tokens * k)]
     assert summary.tolist() == summaries[kind]
-    assert route(row_idx_type=1)[1][: len(order)].tolist() == order
+    experts = chosen.flatten().tolist()
+    others = sorted(set(range(tokens * k)) - set(order), key=lambda at: (experts[at] if experts[at] >= end else 5, at))
+    assert route(row_idx_type=1)[1].tolist() == order + others
     close(
         torch_npu.npu_moe_compute_expert_tokens(chosen.flatten().sort().values.npu(), 5)[-1], torch.tensor(tokens * k)
     )

@@ -31,7 +31,6 @@ def packed_attention():
         lambda: experts(ones(8, 16))[5:],
         lambda: torch_npu.npu_clipped_swiglu(ones(3, 8), group_index=torch.tensor([2]).npu())[2:],
         lambda: routed()[0][2:],
-        lambda: routed(row_idx_type=1)[1][2:],
         lambda: routed()[2],
         lambda: routed()[3],
         lambda: routed(quant_mode=1)[0][2:],

@@ -138,8 +138,8 @@ def init_routing_v2(
     row_idx_type: int,
     x_dtype: int | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Unwritten are the rows and scales beyond the active experts' routes, their `row_idx_type=1` indices, the scales
-    if none is given or found, and the counts without `expert_tokens_num_flag`.
+    """Unwritten are the rows and scales beyond the active experts' routes, the scales if none is given or found, and
+    the counts without `expert_tokens_num_flag`.
     """
     first, end = active_expert_range or (0, expert_num)
     active = end - first
@@ -170,6 +170,6 @@ def init_routing_v2(
     elif not _all_inside(tokens, x.shape[0]):
         expanded, scales = (unwritten.outside(tokens >= 0, each) for each in (expanded, scales))
     # Each slot's route, or each route's slot.
-    row_idx = unwritten.outside(experts < active, order) if row_idx_type == 1 else slots[_inverse(order)]
+    row_idx = order if row_idx_type == 1 else slots[_inverse(order)]
     summary = _summary(counts[:active], expert_tokens_num_type, first, expert_num)
     return expanded, row_idx.int(), unwritten.unless(expert_tokens_num_flag, summary), scales
