@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from npu_emu import entry_points, findings, manager
+from npu_emu import entry_points, findings, manager, products
 from npu_emu.core import encoding, judge, operators, repeats, schemas, triggers
 from npu_emu.core import session as sessions
 from npu_emu.core.session import Session
@@ -283,6 +283,16 @@ def _launched(entry: EntryId, kernel: int) -> tuple[Kernel, Operator]:
 def _compute(entry: EntryId, kernel: int, values: Sequence[Any]) -> list[Any]:
     with torch._C.DisableTorchFunction():
         return encoding.apply(*_launched(entry, kernel), values)
+
+
+@library.handler("large_product")
+def _large_product(values: Sequence[Any]) -> torch.Tensor:
+    """Of the arguments of `mm` or of `addmm`."""
+    with torch._C.DisableTorchFunction():
+        if len(values) == 2:
+            return products.in_blocks(*values)
+        addend, left, right, beta, alpha = values
+        return products.in_blocks(left, right, addend, beta, alpha)
 
 
 @library.handler("cannot_capture")

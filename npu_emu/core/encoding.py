@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from npu_emu import products
 from npu_emu.dtypes import every_dtype
 from npu_emu.native import cpp, library
 from npu_emu.rules import Arithmetic, ByShape, Kernel, Operator, Rule
@@ -79,7 +80,7 @@ def _arithmetic(arithmetic: Arithmetic, arguments: tuple[str, ...]) -> int:
     factors = _bits(position for position, name in enumerate(arguments) if name in arithmetic.factors)
     rest = arithmetic.widened_from_rows, arithmetic.mantissa_bits, arithmetic.through_half
     numbers = mask(arithmetic.rounds_number_to), mask(arithmetic.keeps_number_from)
-    return cpp.define_arithmetic(factors, mask(arithmetic.widened), *rest, *numbers)
+    return cpp.define_arithmetic(factors, mask(arithmetic.widened), *rest, *numbers, products.LARGE)
 
 
 def encode(op: Operator, rule: Rule) -> tuple[int, ...]:

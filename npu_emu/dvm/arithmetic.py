@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_emu import products
 from npu_emu.dvm import ir
 from npu_emu.dvm.errors import misuse
 from npu_emu.dvm.graph import Saturate
 from npu_emu.dvm.ir import DataType, Value
-from npu_emu.host import half_units
 
 Function = Callable[..., Tensor]
 
@@ -59,11 +59,9 @@ def _factors(value: Value, a: Tensor, b: Tensor, dtype: torch.dtype = torch.floa
 
 
 def _matmul(value: Value) -> Function:
-    direct = half_units()
-
     def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, *, out: Tensor) -> Tensor:
-        if bias is None and a.dtype == out.dtype in direct:
-            return out.copy_(torch.matmul(*_factors(value, a, b, a.dtype)))
+        if bias is None and a.dtype == out.dtype:
+            return out.copy_(products.matmul(*_factors(value, a, b, a.dtype)))
         result = torch.matmul(*_factors(value, a, b))
         return out.copy_(result if bias is None else result.add_(bias))
 

@@ -37,6 +37,7 @@ HCCL = Target("the hccl backend", Path(__file__).parent / "hccl", 1, ("-O0",))  
 
 _FLAGS = (
     "-O2",
+    "--param=inline-unit-growth=100",  # g++ otherwise stops inlining torch's accessors in units this large
     "-DNDEBUG",
     "-std=c++20",
     "-fPIC",

@@ -112,7 +112,8 @@ def test_cube_math_type_outranks_allow_hf32(mode, rounded):
 @pytest.fixture(params=[frozenset(), frozenset({torch.float16, torch.bfloat16})], ids=["float32", "half units"])
 def either_host(request, monkeypatch):
     """Both ways to compute a narrow product, whichever this machine would take."""
-    monkeypatch.setattr("npu_emu_plugins.numerics.half_units", lambda: request.param)
+    for module in ("npu_emu_plugins.numerics", "npu_emu.products"):
+        monkeypatch.setattr(f"{module}.half_units", lambda: request.param)
 
 
 @pytest.mark.usefixtures("either_host")
@@ -149,6 +150,25 @@ def test_a_large_weight_is_widened_in_blocks_to_the_same_result(bias_shape):
     assert torch.equal(result.cpu(), (2 * bias.float() + x.float() @ weight.float().t()).half())
     with pytest.raises(RuntimeError, match="size"):
         torch.addmm(x[0].npu(), x.npu(), weight.npu().t())
+
+
+@pytest.mark.parametrize(("beta", "alpha"), [(1, 1), (0, 2), (-2, 0.5), (3, 0)])
+@pytest.mark.parametrize("layout", ["rows", "columns", "strided", "expanded"])
+def test_a_large_half_product_takes_any_layout_and_factors(layout, beta, alpha):
+    def laid_out(matrix):
+        if layout == "expanded":
+            return matrix[:1].expand_as(matrix)
+        if layout == "strided":
+            return matrix.repeat_interleave(2, 1)[:, ::2]
+        return matrix if layout == "rows" else matrix.t().contiguous().t()
+
+    x, weight, bias = (torch.randint(-3, 4, shape).half() for shape in ((96, 300), (300, 310), (310,)))
+    if not beta:
+        bias[0] = torch.nan
+    with npu_emu.use("910b"):
+        result = torch.addmm(bias.npu(), laid_out(x.npu()), laid_out(weight.npu()), beta=beta, alpha=alpha).cpu()
+    expected = torch.addmm(bias.double(), laid_out(x.double()), laid_out(weight.double()), beta=beta, alpha=alpha)
+    assert torch.equal(result, expected.half())
 
 
 def test_half_convolution_rounds_once():

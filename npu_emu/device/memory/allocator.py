@@ -106,7 +106,7 @@ def configure(session: sessions.Session) -> None:
     if "segment_size_mb" in choices.options:
         session.warn("`segment_size_mb` is deprecated, please use `large_segment_size_mb` instead.")
     _announce_padding(session)
-    cpp.heap_empty_cache(False)  # another chip's segments
+    cpp.heap_empty_cache()  # another chip's segments
     usual_fraction: float = choices.options.get("per_process_memory_fraction", 1.0)
     for device in range(MOST_DEVICES):
         cpp.heap_set_fraction(device, choices.fractions.get(device, usual_fraction))

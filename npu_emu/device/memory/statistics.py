@@ -88,7 +88,10 @@ def counted_apart() -> Iterator[None]:
 
 def empty_cache() -> None:
     """Wait for the devices in use, and give every unused segment back to its device."""
-    cpp.heap_empty_cache(sessions.is_started())
+    if sessions.is_started():
+        cpp.heap_wait_and_empty_cache()
+    else:  # waiting would start the device
+        cpp.heap_empty_cache()
 
 
 def get_allocator_backend() -> str:

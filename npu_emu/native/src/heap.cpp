@@ -137,7 +137,8 @@ NPU_EXPOSE(heap_set_fraction, [](int64_t device, double fraction) {
   Lock lock(state_mutex());
   heap_of(device).fraction = fraction;
 });
-NPU_EXPOSE(heap_empty_cache, [](bool wait) { wait ? wait_and_empty_cache() : empty_cache(); });
+NPU_EXPOSE(heap_empty_cache, [] { empty_cache(); });
+NPU_EXPOSE(heap_wait_and_empty_cache, [] { wait_and_empty_cache(); });
 NPU_EXPOSE(heap_fraction, [](int64_t device) { return heap_of(device).fraction; });
 NPU_EXPOSE(heap_use_pool, [](int64_t device, int64_t pool) {
   heap_of(device);  // checks the index

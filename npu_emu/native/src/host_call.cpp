@@ -100,7 +100,7 @@ class HostCall final : public Admission {
   }
 
   // The chip's numerics do not apply to results that are not its own.
-  void run_for_other_device(Values lent, Stack& results) {
+  C10_NOINLINE void run_for_other_device(Values lent, Stack& results) {
     if (entry_.non_blocking >= 0) each_other_stream([](Stream source) { queue::drain(source); });
     const auto settle = [&] { loans_.settle(kernel_ || !entry_.is_aten); };
     try {
@@ -159,8 +159,8 @@ class HostCall final : public Admission {
     return succeeded;
   }
 
-  void record(capture::Graph& graph, Stream stream, std::shared_ptr<RandomState> random, FewValues& lent,
-              Stack& results) {
+  C10_NOINLINE void record(capture::Graph& graph, Stream stream, std::shared_ptr<RandomState> random, FewValues& lent,
+                           Stack& results) {
     freeze_host_tensors(lent, /*scalars_only=*/true);
     for (const auto& loan : loans_.all) capture::use(graph, loan.npu, loan.written);
     if (pinned_.defined()) capture::use(graph, pinned_, downloads());
@@ -172,7 +172,7 @@ class HostCall final : public Admission {
   }
 
   // Gives the results their shapes and queues the computation. If that cannot be done, it waits for the stream.
-  bool defer(Stream stream, FewValues& lent, Stack& results) {
+  C10_NOINLINE bool defer(Stream stream, FewValues& lent, Stack& results) {
     if (entry_.op.hasTag(at::Tag::inplace_view)) return false;  // it changes no value
     if (!can_defer()) return queue::drain(stream), false;
     freeze_host_tensors(lent, /*scalars_only=*/false);

@@ -21,12 +21,25 @@ c10::DispatchKeySet key_on(Device device, DispatchKey functionality) {
   return c10::DispatchKeySet(functionality) | c10::DispatchKeySet(backend);
 }
 
-bool made_of_parts(const Tensor& tensor) { return tensor.is_nested() || !tensor.has_storage(); }
+bool made_of_parts(const Tensor& tensor) {
+  return tensor.is_nested() || !tensor.unsafeGetTensorImpl()->unsafe_storage();
+}
+
+bool same_geometry(const Tensor& a, const Tensor& b) {
+  return a.sizes() == b.sizes() && a.strides() == b.strides() && a.storage_offset() == b.storage_offset();
+}
 
 void copy_geometry(const Tensor& from, const Tensor& to) {
-  if (from.sizes() == to.sizes() && from.strides() == to.strides() && from.storage_offset() == to.storage_offset())
-    return;
-  to.unsafeGetTensorImpl()->set_sizes_and_strides(from.sizes(), from.strides(), from.storage_offset());
+  if (!same_geometry(from, to))
+    to.unsafeGetTensorImpl()->set_sizes_and_strides(from.sizes(), from.strides(), from.storage_offset());
+}
+
+// Whether a kernel has changed nothing but values.
+bool is_unchanged(const Loans::Loan& loan) {
+  if (!loan.twin || loan.host.storage().unsafeGetStorageImpl() != loan.twin) return false;
+  const Storage& own = loan.npu.storage();
+  return own.nbytes() == loan.twin->nbytes() && own.data() == loan.twin->data() && own.nbytes() &&
+         same_geometry(loan.host, loan.npu) && loan.npu.is_conj() == loan.host.is_conj() && !loan.npu.is_quantized();
 }
 
 template <class Convert>
@@ -53,8 +66,9 @@ Tensor alias(Storage storage, const Tensor& like, Convert&& convert) {
   return result;
 }
 
-// Making a tensor costs more than all else in a loan, so each thread keeps some that were only read.
-thread_local c10::SmallVector<Tensor, 8> spare_loans;
+// Making a tensor costs more than all else in a loan, so each thread keeps some. Those that were written are kept
+// apart, since they still have their lender's version counter.
+thread_local c10::SmallVector<Tensor, 8> spare_loans[2];
 
 c10::DispatchKeySet spare_keys() {
   static const auto keys = [](bool inference) {
@@ -67,8 +81,8 @@ c10::DispatchKeySet spare_keys() {
   return c10::InferenceMode::is_enabled() ? inference : usual;
 }
 
-Tensor spare_alias(const Tensor& like) {
-  auto& spares = spare_loans;
+Tensor spare_alias(const Tensor& like, bool written) {
+  auto& spares = spare_loans[written];
   if (spares.empty() || like.is_quantized() || !(like.key_set() & kLazyValueKeys).empty()) return {};
   Tensor host = spares.pop_back_val();
   if (host.key_set() != spare_keys()) return {};
@@ -77,9 +91,9 @@ Tensor spare_alias(const Tensor& like) {
   return host;
 }
 
-void keep_spare(Tensor& host) {
+void keep_spare(Tensor& host, bool written) {
   auto* impl = host.unsafeGetTensorImpl();
-  auto& spares = spare_loans;
+  auto& spares = spare_loans[written];
   if (spares.size() == spares.capacity() || host.use_count() > 1 || host.weak_use_count() > 1 ||
       impl->pyobj_slot()->load_pyobj() || impl->autograd_meta() || !impl->allow_tensor_metadata_change() ||
       impl->is_wrapped_number())
@@ -147,7 +161,7 @@ void check_in_bounds(const Tensor& tensor) {
 
 Loans::~Loans() {
   for (Loan& loan : all) {
-    if (loan.twin && !loan.written) keep_spare(loan.host);
+    if (loan.twin) keep_spare(loan.host, loan.written);
   }
 }
 
@@ -167,7 +181,7 @@ Tensor Loans::lend(const Tensor& tensor, bool written, bool look_up) {
   }
   std::optional<c10::InferenceMode> mode;
   if (written && tensor.is_inference() != c10::InferenceMode::is_enabled()) mode.emplace(tensor.is_inference());
-  Tensor host = written ? Tensor() : spare_alias(tensor);
+  Tensor host = spare_alias(tensor, written);
   if (!host.defined()) host = alias(twin_of(tensor.storage()), tensor, lend_part);
   check_in_bounds(host);
   // foreach and fused kernels bump the version themselves.
@@ -216,6 +230,7 @@ void Loans::settle(bool in_python) {
   for (size_t i = 0, count = all.size(); i < count; ++i) {
     if (in_python && !all[i].written && all[i].twin) follow_twin(all[i].npu.storage());
     if (!all[i].written) continue;
+    if (C10_LIKELY(is_unchanged(all[i]))) continue;
     const auto [npu, host, twin, written] = all[i];  // a copy, since taking parts back can grow the list
     const DeviceIndex device = npu.device().index();
     const auto take_part = [&](const Tensor& part) { return take(part, device); };

@@ -1,7 +1,6 @@
 #include "numerics.h"
 
 #include <ATen/ScalarOps.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 
 #include <algorithm>
@@ -18,20 +17,19 @@ namespace {
 struct Arithmetic {
   int64_t factors, widened, widened_from_rows, mantissa_bits;
   bool through_half;
-  int64_t rounds_number, keeps_number;
+  int64_t rounds_number, keeps_number, large_product;
 
   bool is_factor(size_t position) const { return factors >> position & 1; }
 };
 
 NPU_EXPOSE(define_arithmetic, [](int64_t factors, int64_t widened, int64_t rows, int64_t bits, bool through_half,
-                                 int64_t rounds, int64_t keeps) {  // never freed
-  return reinterpret_cast<int64_t>(new Arithmetic{factors, widened, rows, bits, through_half, rounds, keeps});
+                                 int64_t rounds, int64_t keeps, int64_t large) {  // never freed
+  return reinterpret_cast<int64_t>(new Arithmetic{factors, widened, rows, bits, through_half, rounds, keeps, large});
 });
 
 NPU_EXPOSE(mark_values_changed, [] { change = Change::Rounded; });
 
 constexpr int kFloatMantissaBits = 23;
-constexpr int64_t kWidenedBlock = 1 << 21;  // elements of a large weight that exist in float32 at a time
 
 // To nearest, ties to even. An inf or a nan stays as it is.
 Tensor round_mantissa(const Tensor& tensor, int kept) {
@@ -105,32 +103,16 @@ void compute_in_float(const Entry& entry, at::ScalarType dtype, Stack& stack) {
   }
 }
 
-// A product of two matrices, by blocks of the right one's columns. Returns false for any other call, valid or not.
-bool compute_in_blocks(const Entry& entry, const Arithmetic& arithmetic, at::ScalarType dtype, Stack& stack) {
-  if (std::popcount(uint64_t(arithmetic.factors)) != 2) return false;
-  const size_t first = std::countr_zero(uint64_t(arithmetic.factors));
-  if (!arithmetic.is_factor(first + 1) || !is_plain(stack[first]) || !is_plain(stack[first + 1])) return false;
-  const Tensor left = stack[first].toTensor(), right = stack[first + 1].toTensor();
-  if (left.dim() != 2 || right.dim() != 2 || left.size(1) != right.size(0) || right.numel() <= kWidenedBlock)
+// Python computes a large `mm` or `addmm`. Returns false for any other call, valid or not.
+bool compute_large_product(const Entry& entry, const Arithmetic& arithmetic, Stack& stack) {
+  const bool adds = entry.name == "aten::addmm";
+  if (!adds && entry.name != "aten::mm") return false;
+  const Tensor &left = stack[adds].toTensor(), &right = stack[adds + 1].toTensor();
+  if (left.dim() != 2 || right.dim() != 2 || left.size(1) != right.size(0) ||
+      left.size(0) * right.numel() < arithmetic.large_product)
     return false;
-  const int64_t columns = right.size(1), step = std::max<int64_t>(kWidenedBlock / right.size(0), 256);
-  c10::SmallVector<size_t, 2> split;  // the right factor, and a bias with as many columns
-  for (size_t i = 0; i < stack.size(); ++i) {
-    if (entry.written[i]) return false;
-    if (i == first || !is_plain(stack[i])) continue;
-    const int64_t width = stack[i].toTensor().dim() ? stack[i].toTensor().size(-1) : 1;
-    if (width != columns && width != 1) return false;
-    if (width == columns) split.push_back(i);
-  }
-  const Tensor result = at::empty({left.size(0), columns}, left.options());
-  stack[first] = left.to(at::kFloat);
-  for (int64_t start = 0; start < columns; start += step) {
-    Stack block = stack;
-    for (const size_t i : split) block[i] = stack[i].toTensor().slice(-1, start, start + step);
-    compute_in_float(entry, dtype, block);
-    result.slice(-1, start, start + step).copy_(block[0].toTensor());
-  }
-  stack = {result};
+  change = Change::Rounded;
+  stack = {ask("large_product", for_python(stack))};
   return true;
 }
 
@@ -188,7 +170,7 @@ bool run_arithmetic(const Entry& entry, int64_t number, Stack& stack) {
   const auto narrow = dtype_to_widen(entry, arithmetic, stack);
   if (!narrow) {
     round_factors(arithmetic, stack);
-  } else if (!compute_in_blocks(entry, arithmetic, *narrow, stack)) {
+  } else if (!compute_large_product(entry, arithmetic, stack)) {
     compute_in_float(entry, *narrow, stack);
   }
   return narrow.has_value();

@@ -254,9 +254,10 @@ void touch(const Launch& launch, const c10::DataPtr& data, Footprint bytes, bool
     if (!memory || !memory->block) return;
     History& history = history_of(*memory);
     if (!history.start) state.accessed[history.start = data.get()] = memory;
-    std::erase_if(history.trails, [](const Trail& trail) {
+    const auto finished = std::ranges::remove_if(history.trails, [](const Trail& trail) {
       return trail.last_tick <= ticks_of(state.synchronized, trail.lane) || is_over(trail.capture);
     });
+    history.trails.erase(finished.begin(), finished.end());
     for (const Trail& trail : history.trails) {
       if (trail.lane != launch.lane && trail.capture == launch.capture && (write || trail.write))
         find_conflict(trail, launch, bytes, conflicts);

@@ -42,7 +42,7 @@ struct Leftover {
 };
 
 struct History {
-  std::vector<Trail> trails;
+  c10::SmallVector<Trail, 2> trails;
   std::vector<Leftover> inherited;  // from earlier tensors whose blocks this memory took over
   std::vector<Stream> recorded;     // by record_stream
   std::shared_ptr<reuse::Region> region;

@@ -27,7 +27,8 @@ struct Memory {
 // Null for bytes that belong to somebody else: from_blob, DLPack, a slice of a storage.
 inline Memory* memory_of(const c10::DataPtr& data) { return data.cast_context<Memory>(Memory::release); }
 inline Memory* memory_of(const Tensor& tensor) {
-  return tensor.has_storage() ? memory_of(tensor.storage().data_ptr()) : nullptr;
+  const Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();  // `has_storage` is a virtual call
+  return storage ? memory_of(storage.data_ptr()) : nullptr;
 }
 
 Storage twin_of(const Storage& storage);

@@ -17,13 +17,9 @@ class Scan {
 
   C10_ALWAYS_INLINE void see(const Trigger::Limits& limits, const IValue& value) {
     if (value.isTensor()) return value.toTensor().defined() ? see(limits, value.toTensor()) : void();
-    if (value.isInt() && limits.dtypes == -1 && !has(Trigger::Numbers)) return;
-    each_tensor(value, [&](const Tensor& tensor) { see(limits, tensor); });
-    if (value.isInt() && limits.dtypes != -1) usual_ &= limits.dtypes >> (value.toInt() & 63) & 1;
-    if (has(Trigger::HostGenerator) && value.isGenerator() && value.toGenerator().defined())
-      usual_ &= value.toGenerator().device().type() == kNpu;
-    if (C10_UNLIKELY(has(Trigger::Numbers)) && (limits.low > -INFINITY || limits.high < INFINITY))
-      see_numbers(limits, value);
+    if (!value.isInt()) return see_other(limits, value);
+    const int64_t number = value.toInt();
+    usual_ &= (limits.dtypes >> (number & 63) & 1) && limits.low <= number && number <= limits.high;
   }
 
   C10_ALWAYS_INLINE void see(const Trigger::Limits& limits, const Tensor& tensor) {
@@ -36,17 +32,29 @@ class Scan {
     }
     const int64_t rank = tensor.dim();
     usual_ &= (limits.dtypes >> int(tensor.scalar_type()) & 1) && limits.min_rank <= rank && rank <= limits.max_rank;
-    for (const Trigger::Axis& axis : limits.axes) see_size(axis, tensor);
+    if (C10_UNLIKELY(!limits.axes.empty())) see_sizes(limits, tensor);
     const DeviceIndex index = tensor.device().index();
     if (has(Trigger::MixedDevices)) usual_ &= device_ < 0 || device_ == index;
     device_ = index;
-    if (has(Trigger::Empty)) usual_ &= !TORCH_GUARD_OR_FALSE(tensor.sym_numel().sym_eq(0));
+    if (has(Trigger::Empty)) usual_ &= !is_empty(tensor);
     if (const Memory* memory = has(Trigger::InternalFormat) ? memory_of(tensor) : nullptr)
       usual_ &= !memory->internal_format;
   }
 
  private:
   bool has(Trigger::Flag flag) const { return trigger_.flags & flag; }
+
+  static bool is_empty(const Tensor& tensor) {
+    if (C10_LIKELY(!tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides())) return !tensor.numel();
+    return TORCH_GUARD_OR_FALSE(tensor.sym_numel().sym_eq(0));
+  }
+
+  C10_NOINLINE void see_other(const Trigger::Limits& limits, const IValue& value) {
+    each_tensor(value, [&](const Tensor& tensor) { see(limits, tensor); });
+    if (has(Trigger::HostGenerator) && value.isGenerator() && value.toGenerator().defined())
+      usual_ &= value.toGenerator().device().type() == kNpu;
+    if (limits.low > -INFINITY || limits.high < INFINITY) see_numbers(limits, value);
+  }
 
   void see_numbers(const Trigger::Limits& limits, const IValue& value) {
     if (value.isList()) {
@@ -68,12 +76,14 @@ class Scan {
     opened_ |= groups;
   }
 
-  void see_size(const Trigger::Axis& axis, const Tensor& tensor) {
-    const bool exists = !tensor.is_nested() && -tensor.dim() <= axis.dimension && axis.dimension < tensor.dim();
-    const auto size = exists ? tensor.sym_size(axis.dimension).maybe_as_int() : std::nullopt;
-    usual_ &= size && (!(measured_ >> axis.group & 1) || sizes_[axis.group] == *size);
-    sizes_[axis.group] = size.value_or(-1);
-    measured_ |= uint64_t{1} << axis.group;
+  C10_NOINLINE void see_sizes(const Trigger::Limits& limits, const Tensor& tensor) {
+    for (const Trigger::Axis& axis : limits.axes) {
+      const bool exists = !tensor.is_nested() && -tensor.dim() <= axis.dimension && axis.dimension < tensor.dim();
+      const auto size = exists ? tensor.sym_size(axis.dimension).maybe_as_int() : std::nullopt;
+      usual_ &= size && (!(measured_ >> axis.group & 1) || sizes_[axis.group] == *size);
+      sizes_[axis.group] = size.value_or(-1);
+      measured_ |= uint64_t{1} << axis.group;
+    }
   }
 
   const Trigger& trigger_;

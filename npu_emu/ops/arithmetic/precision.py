@@ -5,8 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from npu_emu.host import half_units
-
 _WIDE = frozenset({torch.float32, torch.float64, torch.complex64, torch.complex128})
 
 
@@ -23,13 +21,6 @@ def widened(x: Tensor) -> Tensor:
 def rounded(result: Tensor, like: Tensor) -> Tensor:
     """The result as the chip stores it: contiguous, in the dtype of `like`."""
     return (result if result.dtype == like.dtype else result.to(dtype=like.dtype)).contiguous()
-
-
-def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """Of two factors of one dtype, summed in float32 and rounded once, in whichever way is quickest on this host."""
-    if left.dtype in _WIDE or left.dtype in half_units():
-        return left @ right
-    return (left.float() @ right.float()).to(dtype=left.dtype)
 
 
 def copied(x: Tensor) -> Tensor:

@@ -16,9 +16,9 @@ from torch.nn import functional
 from npu_emu.api import declare
 from npu_emu.ops.arithmetic import narrow, scaled, unwritten
 from npu_emu.ops.arithmetic.groups import Span, spans
-from npu_emu.ops.arithmetic.precision import matmul
 from npu_emu.ops.arithmetic.scaled import Scale
 from npu_emu.ops.fused.activations import fast_gelu
+from npu_emu.products import matmul
 
 _BY_DEPTH = 2  # of `group_type`
 _FLOAT_BLOCK = 128  # float8 values along each axis that share a float32 scale

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from npu_emu.api import declare
 from npu_emu.ops.arithmetic import narrow, scaled
-from npu_emu.ops.arithmetic.precision import matmul
+from npu_emu.products import matmul
 
 
 @declare("npu_quant_matmul")
