@@ -29,6 +29,7 @@ def shared_prefix():
 
 def rope_parts():
     tensors = {name: ones(3, 2, 16).bfloat16() for name in ("query", "key", "value", "query_rope", "key_rope")}
+    tensors["atten_mask"] = ones(3, 3).triu(1).bool()
     options = {"head_num": 2, "input_layout": "TND", "actual_seq_qlen": [3], "actual_seq_kvlen": [3]}
     return ops.npu_fusion_attention_v2, tensors, options
 

@@ -22,7 +22,7 @@ def routed(**options):
 
 def packed_attention():
     x = ones(4, 1, 16)
-    return torch_npu.npu_fusion_attention(x, x, x, 1, "TND", actual_seq_qlen=[3], actual_seq_kvlen=[3])[0]
+    return torch_npu.npu_fusion_attention(x, x, x, 1, "TND", actual_seq_qlen=[3, 0], actual_seq_kvlen=[3, 0])[0]
 
 
 @pytest.mark.parametrize(
@@ -74,5 +74,5 @@ def test_a_query_that_sees_no_key_is_noted_unless_the_chip_corrects_it():
 
 def test_gradients_that_the_chip_may_not_write_are_noted():
     x = ones(4, 1, 16).requires_grad_()
-    y = torch_npu.npu_fusion_attention(x, x, x, 1, "TND", actual_seq_qlen=[3], actual_seq_kvlen=[3])[0]
+    y = torch_npu.npu_fusion_attention(x, x, x, 1, "TND", actual_seq_qlen=[3, 0], actual_seq_kvlen=[3, 0])[0]
     assert conditions(y[:3].sum().backward) == ["padding"]

@@ -179,14 +179,16 @@ def test_trailing_zeros_leave_sequences_out():
 
 
 @pytest.mark.parametrize("shape", [(2, 4, 5, 7), (1, 4, 5, 7), (2, 4, 1, 7)])
-def test_pse_is_scaled_with_the_scores_and_sinks_take_a_share(shape):
-    agree(
-        lambda q, k, v, pse, sink: attention(q, k, v, 4, "BNSD", pse, scale=0.3, sink=sink)[0],
-        lambda q, k, v, pse, sink: textbook(q, k, v, 0.3, bias=pse * 0.3, sink=sink)[0],
-        *operands(2, 4, 2, 5, 7),
-        torch.randn(shape),
-        torch.randn(4),
-    )
+def test_pse_is_scaled_with_the_scores_and_sinks_take_a_share(shape, monkeypatch):
+    monkeypatch.setenv("NPU_EMU_CANN", "9.0.0")  # later ones take no sink with float32 in backward
+    with npu_emu.use("ascend910b"):
+        agree(
+            lambda q, k, v, pse, sink: attention(q, k, v, 4, "BNSD", pse, scale=0.3, sink=sink)[0],
+            lambda q, k, v, pse, sink: textbook(q, k, v, 0.3, bias=pse * 0.3, sink=sink)[0],
+            *operands(2, 4, 2, 5, 7),
+            torch.randn(shape),
+            torch.randn(4),
+        )
 
 
 def test_packed_pse():
@@ -332,9 +334,9 @@ def test_fake_kernels(layout):
     q, k, v = (lay(each, layout).npu() for each in operands(1, 4, 2, 5, 7, 16, 8))
     ends = {"actual_seq_qlen": [2, 5], "actual_seq_kvlen": [3, 7]} if layout == "TND" else {}
     check_fake(attention, q, k, v, 4, layout, **ends)
-    check_fake(
-        torch_npu.npu_fusion_attention_grad, q, k, v, attention(q, k, v, 4, layout, **ends)[0], 4, layout, **ends
-    )
+    output, maximum, total, *_ = attention(q, k, v, 4, layout, **ends)
+    saved = {"softmax_max": maximum, "softmax_sum": total, "attention_in": output}
+    check_fake(torch_npu.npu_fusion_attention_grad, q, k, v, output, 4, layout, **saved, **ends)
 
 
 def ones(*shape, dtype=torch.float16):

@@ -9,6 +9,7 @@ import torch
 
 from npu_emu.api import Contract, Sparse
 from npu_emu_plugins.fused.attention._infer_features import check_block_size, check_features
+from npu_emu_plugins.fused.attention._infer_scales import check_scales
 from npu_emu_plugins.fused.attention._infer_shapes import (
     BATCHED,
     COMMON_SIZES,
@@ -28,7 +29,6 @@ _EXTRAS = {
     "kv_padding_size": ("kv_padding_size",),
     "output_scale": ("quant_scale2", "quant_scale_out"),
 }
-_BY_TOKEN = 1, 3, 4, 5  # the quantisation modes whose scales are float32
 
 
 def _takes_packed_kernel(c: Contract, call: Inference) -> bool:
@@ -122,30 +122,6 @@ def _unquantised(c: Contract, call: Inference) -> None:
         _general_kernel(c, call)
 
 
-def _quantised_keys(c: Contract, call: Inference) -> None:
-    """The scales of key and value, given apart."""
-    modes = [c.first(f"{name}_antiquant_mode", f"{name}_quant_mode") for name in ("key", "value")]
-    scales = [c.first(f"{name}_antiquant_scale", f"dequant_scale_{name}") for name in ("key", "value")]
-    offsets = [c.first(f"{name}_antiquant_offset", f"dequant_offset_{name}") for name in ("key", "value")]
-    text = "The offsets of key and value must be given together."
-    c.tiling("key_offset.with_value_offset", (offsets[0] is None) == (offsets[1] is None), text)
-    text = "key and value must have one quantisation mode, unless they have 0 and 1."
-    c.tiling("value.same_mode", modes[0] == modes[1] or modes == [0, 1], text)
-    text = "With several query tokens the quantisation mode must be 0 or 1."
-    c.tiling("key.mode_for_prefill", call.decodes or call.packed or max(modes) <= 1, text, fact="few_forms")
-    text = "In one quantisation mode, the scales of key and value must have one shape."
-    c.tiling("value_scale.shape", modes[0] != modes[1] or scales[0].shape == scales[1].shape, text, fact="few_forms")
-    for name, at in ("key", 0), ("value", 1):
-        mode, scale, offset = modes[at], scales[at], offsets[at]
-        text = f"The scale of {name} must be float32 by token, and otherwise have the dtype of query."
-        wanted = torch.float32 if mode in _BY_TOKEN else c["query"].dtype
-        c.tiling(f"{name}_scale.dtype", scale.dtype == wanted or scale.numel() == 1, text, fact="few_forms")
-        text = f"The offset of {name} must have the shape of its scale."
-        c.tiling(f"{name}_offset.shape", offset is None or offset.shape == scale.shape, text)
-    text = "int4 keys cannot be paged."
-    c.tiling("key.paged_int4", not call.paged or c["key"].dtype != torch.int32, text, fact="few_forms")
-
-
 def _quantised_output(c: Contract, call: Inference, scale: torch.Tensor) -> None:
     text = "The output's scale must be float32, or bfloat16 for a bfloat16 query."
     allowed = scale.dtype == torch.float32 or scale.dtype == c["query"].dtype == torch.bfloat16
@@ -208,9 +184,8 @@ def check_forms(c: Contract, call: Inference) -> None:
         return
     if c.has("feature_checkers"):
         check_features(c, call)
-    if not c.has("few_forms"):
-        return
-    if query.dtype == key.dtype != torch.int8 and c["input_layout"] != "NSD":
+    if key.dtype != query.dtype:
+        if query.element_size() > 1 and c.kept("*_lengths.*", "block_*"):
+            check_scales(c, call)
+    elif c.has("few_forms") and query.dtype != torch.int8 and c["input_layout"] != "NSD":
         _unquantised(c, call)
-    elif key.dtype != query.dtype and c.first("key_antiquant_scale", "dequant_scale_key") is not None:
-        _quantised_keys(c, call)

@@ -71,16 +71,21 @@ def _key_dtypes(c: Contract) -> None:
     elif key.dtype in _FLOATS:
         detail = f"query dtype {cann_name(query.dtype)} and key dtype {cann_name(key.dtype)} must be the same."
         c.tiling("key.same_dtype", key.dtype == query.dtype or not c.kept("*.dtype", "value.same_dtype"), detail)
-        c.doubt("key_scale.unused", not scaled, "antiquant scales are documented only for quantised keys and values.")
+        text = "antiquant scales are only for quantised keys and values."
+        if c.has("feature_checkers"):
+            c.tiling("key_scale.unused", not scaled, text, fact="feature_checkers")
+        else:
+            c.doubt("key_scale.unused", not scaled, text)
     elif c.kept("key.dtype", "value.same_dtype", "key_scale.*"):
         c.tiling(
             "key_scale.required", scaled, f"key and value of {cann_name(key.dtype) or key.dtype} need antiquant scales."
         )
     for name in "key", "value":
         mode = c.first(f"{name}_antiquant_mode", f"{name}_quant_mode") or 0
-        c.emulated(
-            f"{name}.quantisation_mode", not scaled or mode in _QUANTISATION_MODES, f"the quantisation mode {mode}"
-        )
+        if scaled and mode not in _QUANTISATION_MODES:
+            what = f"the quantisation mode {mode}"
+            c.tiling(f"{name}.quantisation_mode", key_scale is None, f"{what} does not exist.")
+            c.emulated(f"{name}.quantisation_mode", False, what)
 
 
 def _contract(c: Contract, mode: int) -> None:

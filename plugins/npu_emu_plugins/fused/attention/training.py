@@ -1,4 +1,4 @@
-"""`npu_fusion_attention`, its later versions and their gradients."""
+"""`npu_fusion_attention` and its later versions."""
 
 from __future__ import annotations
 
@@ -7,23 +7,22 @@ import torch
 from npu_emu.api import Contract, ErrorCode, Sparse, cann_name, constraints
 from npu_emu_plugins.fused.attention._common import COMPRESSED, Sizes, differences, sizes
 
-_SOURCES = {
+SOURCES = {
     "wrapper": "Ascend/op-plugin: op_plugin/ops/opapi/FlashAttentionKernelNpuOpApi.cpp",
     "source": "hicann/ops-transformer: attention/flash_attention_score/op_host; the page of npu_fusion_attention",
 }
 _LAYOUTS = "BSH", "SBH", "BNSD", "BSND", "TND"
 _ON_HOST = {"actual_seq_qlen", "actual_seq_kvlen", "seed", "offset"}
-_ALIBI_ROWS = 1024  # a longer sequence's ALiBi bias is given by this many last rows
+ALIBI_ROWS = 1024  # a longer sequence's ALiBi bias is given by this many last rows
 _COMPRESSED_PREFIX = 3072, 2048
 _EXPLICIT = Sparse.DEFAULT, Sparse.ALL, Sparse.PREFIX  # the modes whose mask has an entry for each score
-_SLOPES = 2, 3  # the values of `pse_type` for which `pse` holds only ALiBi's slopes
-_STATISTIC_COPIES = 8
+SLOPES = 2, 3  # the values of `pse_type` for which `pse` holds only ALiBi's slopes
 
-_Lengths = list[tuple[int, int]]
+Lengths = list[tuple[int, int]]
 """The number of queries and of keys in each sequence."""
 
 
-def _ends(c: Contract, name: str) -> list[int]:
+def running_totals(c: Contract, name: str) -> list[int]:
     return c[name].tolist() if isinstance(c[name], torch.Tensor) else list(c[name] or ())
 
 
@@ -32,7 +31,7 @@ def _host_checks(c: Contract) -> None:
     if layout.upper() == "TND":
         c.check(
             "actual_seq_qlen.count",
-            len(_ends(c, "actual_seq_qlen")) == len(_ends(c, "actual_seq_kvlen")) > 0,
+            len(running_totals(c, "actual_seq_qlen")) == len(running_totals(c, "actual_seq_kvlen")) > 0,
             "the size of actual_seq_qlen and actual_seq_kvlen must be the same and cannot be empty.",
         )
     c.check(
@@ -85,9 +84,9 @@ def _operands(c: Contract, layout: str) -> tuple[Sizes, Sizes] | None:
     return q, k
 
 
-def _lengths(c: Contract, layout: str, q: Sizes, k: Sizes) -> _Lengths:
+def _lengths(c: Contract, layout: str, q: Sizes, k: Sizes) -> Lengths:
     """None at all, if they make no sense."""
-    ends = [_ends(c, name) for name in ("actual_seq_qlen", "actual_seq_kvlen")]
+    ends = [running_totals(c, name) for name in ("actual_seq_qlen", "actual_seq_kvlen")]
     if layout != "TND":
         what = f"actual_seq_qlen with the layout {layout}"
         if c.has("lengths_need_tnd"):
@@ -106,14 +105,21 @@ def _lengths(c: Contract, layout: str, q: Sizes, k: Sizes) -> _Lengths:
         f"sum of seqLen({sum(rows)}) and sekvLen({sum(columns)}).",
         quoted=True,
     )
+    if sum(rows) < q.tokens and sum(columns) < k.tokens and c.has("spare_tokens_need_zero"):
+        last = [running[-1] for running in ends]
+        text = (
+            "The end of actualSeqQLen & actualSeqKvLen should be 0 in EOD scenario, "
+            f"but got ({last[0]}) and ({last[1]})."
+        )
+        c.tiling("spare_tokens_need_zero", not any(last), text, quoted=True)
     return list(zip(rows, columns, strict=True)) if c.kept("actual_seq_qlen.total") else []
 
 
-def _longest(lengths: _Lengths) -> tuple[int, int]:
+def longest(lengths: Lengths) -> tuple[int, int]:
     return max(rows for rows, _ in lengths), max(columns for _, columns in lengths)
 
 
-def _mask(c: Contract, layout: str, heads: int, lengths: _Lengths) -> None:
+def _mask(c: Contract, layout: str, heads: int, lengths: Lengths) -> None:
     mask, mode, batches = c["atten_mask"], c["sparse_mode"], len(lengths)
     shape = tuple(mask.shape)
     c.tiling(
@@ -128,7 +134,7 @@ def _mask(c: Contract, layout: str, heads: int, lengths: _Lengths) -> None:
     if not c.kept("atten_mask.rank", "sparse_mode.*"):
         return
     if lengths and (mask.dim() == 4 or mode in _EXPLICIT):
-        rows, columns = _longest(lengths)
+        rows, columns = longest(lengths)
         allowed = [(*leading, rows, columns) for leading in ((), (1, 1), (batches, 1), (batches, heads))]
         if layout == "TND":  # one mask may span all the sequences
             allowed.append(tuple(map(sum, zip(*lengths, strict=True))))
@@ -155,7 +161,7 @@ def _mask(c: Contract, layout: str, heads: int, lengths: _Lengths) -> None:
         c.tiling("atten_mask.compressed_shape", shape[-2:] == COMPRESSED, detail, quoted=True)
 
 
-def _rows_have_keys(c: Contract, live: _Lengths, before: int, after: int) -> None:
+def _rows_have_keys(c: Contract, live: Lengths, before: int, after: int) -> None:
     """The window must leave a key to each query of a packed sequence."""
     mode, spare = c["sparse_mode"], [columns - rows for rows, columns in live]
     least = {
@@ -168,7 +174,7 @@ def _rows_have_keys(c: Contract, live: _Lengths, before: int, after: int) -> Non
     c.tiling("window.rows", least.get(mode, 0) >= 0 or before + after < 0, text, fact="packed_rows_need_keys")
 
 
-def _explicit_prefix(c: Contract, lengths: _Lengths) -> None:
+def _explicit_prefix(c: Contract, lengths: Lengths) -> None:
     """CANN passes over a `prefix` that makes no sense, and then takes any mask."""
     prefix, mask, (rows, columns) = c["prefix"] or (), c["atten_mask"], lengths[0]
     heeded = len(prefix) == len(lengths) and all(max(0, columns - rows) <= each <= columns for each in prefix)
@@ -177,7 +183,7 @@ def _explicit_prefix(c: Contract, lengths: _Lengths) -> None:
     c.tiling("atten_mask.for_prefix", holds, text, quoted=True)
 
 
-def _window(c: Contract, layout: str, lengths: _Lengths) -> None:
+def _window(c: Contract, layout: str, lengths: Lengths) -> None:
     mode = c["sparse_mode"]
     before, after = (c.first(f"{side}_tockens", f"{side}_tokens") for side in ("pre", "next"))
     live = [pair for pair in lengths if all(pair)] or lengths
@@ -225,10 +231,26 @@ def _window(c: Contract, layout: str, lengths: _Lengths) -> None:
         c.tiling("window.first_band", before >= live[0][1], detail, quoted=True)
 
 
-def _pse(c: Contract, layout: str, heads: int, lengths: _Lengths) -> None:
+def _slopes_of_pieces(c: Contract, lengths: Lengths) -> None:
+    """The modes for a sequence that is cut between devices."""
+    mode = c["sparse_mode"]
+    text = "INNER Pse does not support sparse mode 7."
+    c.tiling("pse.slopes_mode", mode != Sparse.BOTTOM_RIGHT_THEN_BAND, text, quoted=True)
+    if mode == Sparse.BAND_THEN_TOP_LEFT:
+        (rows, columns), *others = lengths
+        first_row, first_column = ((c[name] or [0])[0] for name in ("q_start_idx", "kv_start_idx"))
+        holds = first_row + rows == first_column + columns and all(a == b for a, b in others)
+        text = (
+            "With slopes and sparse_mode 8, the queries and keys of each sequence must end together, "
+            "counted for the first from q_start_idx and kv_start_idx."
+        )
+        c.tiling("pse.slopes_start", holds, text)
+
+
+def _pse(c: Contract, layout: str, heads: int, lengths: Lengths) -> None:
     pse, batches = c["pse"], len(lengths)
     shape, given = tuple(pse.shape), cann_name(pse.dtype)
-    if c.first("pse_type") in _SLOPES:
+    if c.first("pse_type") in SLOPES:
         detail = f"The data type {given} of pse is not invalid in pse type 2 or 3 mode, It must be float32"
         c.require("pse.slopes_dtype", pse.dtype == torch.float32, detail, quoted=True)
         c.tiling(
@@ -239,6 +261,8 @@ def _pse(c: Contract, layout: str, heads: int, lengths: _Lengths) -> None:
         )
         square = all(rows == columns for rows, columns in lengths) or c["sparse_mode"] > Sparse.COMPRESSED_PREFIX
         c.doubt("pse.slopes_square", square, "INNER Pse alibi is supported only when s1Size and s2Size are equal.")
+        if c["atten_mask"] is not None and lengths:
+            _slopes_of_pieces(c, lengths)
         return
     c.require(
         "pse.same_dtype",
@@ -249,8 +273,8 @@ def _pse(c: Contract, layout: str, heads: int, lengths: _Lengths) -> None:
     )
     if not lengths:
         return
-    rows, columns = _longest(lengths)
-    heights = [_ALIBI_ROWS] if layout == "TND" else [1, rows, min(rows, _ALIBI_ROWS)]
+    rows, columns = longest(lengths)
+    heights = [ALIBI_ROWS] if layout == "TND" else [1, rows, min(rows, ALIBI_ROWS)]
     allowed: list[tuple[int, ...]] = [(each, heads, height, columns) for each in (1, batches) for height in heights]
     if layout == "TND":
         allowed += [(heads * sum(keys for _, keys in lengths),), (heads * sum(a * b for a, b in lengths),)]
@@ -260,7 +284,7 @@ def _pse(c: Contract, layout: str, heads: int, lengths: _Lengths) -> None:
         "pse.shape", shape in allowed, f"get unsupported pse shape, the shape is {list(shape)}", quoted=True
     ):
         return
-    if pse.dim() == 4 and shape[2] == _ALIBI_ROWS and (layout == "TND" or rows > _ALIBI_ROWS):
+    if pse.dim() == 4 and shape[2] == ALIBI_ROWS and (layout == "TND" or rows > ALIBI_ROWS):
         c.tiling(
             "pse.alibi_square",
             all(a == b for a, b in lengths),
@@ -275,7 +299,7 @@ def _pse(c: Contract, layout: str, heads: int, lengths: _Lengths) -> None:
         )
 
 
-def _extras(c: Contract, layout: str, heads: int, lengths: _Lengths) -> None:
+def _extras(c: Contract, layout: str, heads: int, lengths: Lengths) -> None:
     if (sink := c["sink"]) is not None and lengths:
         c.tiling(
             "sink.shape", sink.shape == (heads,), f"the shape of sink must be [{heads}], but got {list(sink.shape)}."
@@ -296,8 +320,8 @@ def _extras(c: Contract, layout: str, heads: int, lengths: _Lengths) -> None:
         c.doubt("query_rope.layout", c["query_rope"] is None or layout == "TND", text)
 
 
-def _contract(c: Contract, packed_kernel: str) -> bool:
-    """Whether the sizes made sense. Without `lengths`, the conditions that rely on them are left out."""
+def check_call(c: Contract, packed_kernel: str) -> Lengths:
+    """What both directions require. Without lengths that make sense, the conditions that rely on them are left out."""
     _host_checks(c)
     layout, heads = c["input_layout"].upper(), c["head_num"]
     c.kernel = c.fact("kernel", packed_kernel if layout == "TND" else c.kernel)
@@ -307,7 +331,7 @@ def _contract(c: Contract, packed_kernel: str) -> bool:
     c.tiling("pse_type.value", c.first("pse_type") in (None, 0, 1, 2, 3), "pseType value is out of range", quoted=True)
     operands = _operands(c, layout)
     if not (c["query"].numel() and c["key"].numel()):  # CANN then returns at once
-        return False
+        return []
     lengths = _lengths(c, layout, *operands) if operands else []
     if not c.kept("query.heads", "key.batch"):
         lengths = []
@@ -321,39 +345,14 @@ def _contract(c: Contract, packed_kernel: str) -> bool:
     if c["pse"] is not None and c.kept("pse_type.value"):
         _pse(c, layout, heads, lengths)
     text = f"Get PseInput is nullptr, but pseType is not default, now pseType={c.first('pse_type')}."
-    c.doubt("pse_type.without_pse", c["pse"] is not None or c.first("pse_type") not in (0, *_SLOPES), text)
+    c.doubt("pse_type.without_pse", c["pse"] is not None or c.first("pse_type") not in (0, *SLOPES), text)
     _extras(c, layout, heads, lengths)
-    return bool(lengths)
+    return lengths
 
 
 # The third version takes its sequence lengths as tensors.
-@constraints("npu_fusion_attention", "npu_fusion_attention_v2", kernel="aclnnFlashAttentionScore", **_SOURCES)
-@constraints("npu_fusion_attention_v3", kernel="aclnnFlashAttentionScore", reads_values=True, **_SOURCES)
+@constraints("npu_fusion_attention", "npu_fusion_attention_v2", kernel="aclnnFlashAttentionScore", **SOURCES)
+@constraints("npu_fusion_attention_v3", kernel="aclnnFlashAttentionScore", reads_values=True, **SOURCES)
 def fusion_attention(c: Contract) -> None:
     """layouts, head counts and sizes, sequence lengths, and the mask and pse that each sparse mode takes"""
-    _contract(c, "aclnnFlashAttentionVarLenScore")
-
-
-@constraints(
-    "npu_fusion_attention_grad", "npu_fusion_attention_grad_v2", kernel="aclnnFlashAttentionScoreGrad", **_SOURCES
-)
-@constraints("npu_fusion_attention_grad_v3", kernel="aclnnFlashAttentionScoreGrad", reads_values=True, **_SOURCES)
-def fusion_attention_grad(c: Contract) -> None:
-    """as the forward operator, with its output and statistics"""
-    if not _contract(c, "aclnnFlashAttentionUnpaddingScoreGrad"):
-        return
-    query, dy, layout = c["query"], c["dy"], c["input_layout"].upper()
-    if c.kept("dy.rank"):
-        c.tiling("dy.shape", dy.shape[:-1] == query.shape[:-1], "the shape of dy must be that of the forward output.")
-    q = sizes(query, layout, c["head_num"])
-    expected = (*((q.tokens, q.heads) if layout == "TND" else q.leading), _STATISTIC_COPIES)
-    for name, shape in ("softmax_max", expected), ("softmax_sum", expected), ("attention_in", dy.shape):
-        c.doubt(f"{name}.missing", c[name] is not None, f"{name} of the forward pass is missing.")
-        if c[name] is not None and (name != "attention_in" or c.kept("dy.*")):
-            c.tiling(
-                f"{name}.shape",
-                c[name].shape == shape,
-                f"the shape of {name} must be {list(shape)}, not {list(c[name].shape)}.",
-            )
-    text = "CANN documents the gradient of pse as unused, so the chip may leave it unset."
-    c.note("pse.gradient", c["pse"] is None or not c["pse"].requires_grad, "unverified", text)
+    check_call(c, "aclnnFlashAttentionVarLenScore")
