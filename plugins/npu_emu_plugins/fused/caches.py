@@ -31,6 +31,19 @@ def _holds_tokens(c: Contract, cache: str, tokens: str, *, nz: bool) -> None:
     c.tiling(f"{cache}.strips", strips or not c.has("whole_strips"), text, fact="whole_strips")
 
 
+def _strips_by_head(c: Contract) -> None:
+    """In the cache mode PA_NZ, no strip may span two heads."""
+    for name in ("key", "value"):
+        cache, (_, heads, size) = c[f"{name}_cache"], c[name].shape
+        text = f"In the cache mode PA_NZ each head of {name} must hold a multiple of {_NZ_BYTES} bytes."
+        c.tiling(f"{name}.whole_strips", size * c[name].itemsize % _NZ_BYTES == 0, text, fact="strips_by_head")
+        text = f"A {name}_cache of five dimensions must have the {heads} heads of {name} as its second."
+        c.tiling(f"{name}_cache.heads", cache.dim() == 4 or cache.shape[1] == heads, text, fact="strips_by_head")
+    keys, values = ((len(c[name]), c[name].shape[-2]) for name in ("key_cache", "value_cache"))
+    text = "In the cache mode PA_NZ both caches must have one number of blocks and one block size."
+    c.tiling("value_cache.nz_blocks", keys == values, text, fact="strips_by_head")
+
+
 def _uncompressed(c: Contract) -> None:
     for name in ("compress_lens", "compress_seq_offsets", "seq_lens"):
         c.emulated(f"{name}.given", c[name] is None, f"The argument {name}")
@@ -57,6 +70,8 @@ def scatter_pa_kv_cache(c: Contract) -> None:
         c.shape("value", [*c["key"].shape[:2], *c["value"].shape[-1:]], tiling=True)
     for name in ("key", "value"):
         _holds_tokens(c, f"{name}_cache", name, nz=mode == "PA_NZ")
+    if mode == "PA_NZ" and c.has("strips_by_head") and c["key"].numel() and c.kept("*rank", "*.shape"):
+        _strips_by_head(c)
     dense = all(c[name].is_contiguous() for name in ("key", "value", "slot_mapping"))
     c.doubt("inputs.contiguous", dense, "inputs that are not contiguous are documented as unsupported.")
 
