@@ -82,3 +82,11 @@ def test_the_limit_comes_from_the_profile(tmp_path):
         assert cube(3).abs().sum().item() == 28
         with pytest.raises(RuntimeError, match="cannot be larger than 3 dimensions"):
             cube(4).abs()
+
+
+@pytest.mark.parametrize("function", [torch.nn.functional.gelu, torch.nn.functional.hardswish])
+def test_a_limit_that_only_a_document_gives_does_not_refuse(function):
+    x = torch.full([1] * 9, 20.0)
+    with npu_emu.use("ascend950"), npu_emu.record() as found:
+        assert function(x.npu()).item() == 20
+    assert [(each.kind, each.condition) for each in found] == [("unverified", "rank")]

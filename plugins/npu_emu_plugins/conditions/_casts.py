@@ -13,6 +13,10 @@ from npu_emu_plugins._stock import overload
 RESULT = "result"
 
 
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if type(value) is tuple else (value,)
+
+
 def _converted(value: Any, dtype: Any) -> Any:
     """As CANN converts: nothing is tested for overflow, and a real dtype takes the real part."""
     if not isinstance(dtype, torch.dtype):
@@ -33,7 +37,7 @@ class Converted:
 
     op: Operator
     dtypes: tuple[tuple[str, Any], ...]
-    """By argument. That of `result` is for the first result, unless it is an argument."""
+    """By argument. `result` has one for the first result or a tuple for several, unless they are arguments."""
 
     def __call__(self, *positional: Any, **keywords: Any) -> Any:
         given, dtypes = dict(zip(self.op.arguments, positional, strict=False)) | keywords, dict(self.dtypes)
@@ -44,10 +48,11 @@ class Converted:
             if (original := given[name]) is not (copy := converted[name]):  # the operator may have resized it
                 target = original if original.shape == copy.shape else original.resize_(copy.shape)
                 originals[id(copy)] = target.copy_(_converted(copy, original.dtype))
-        first, *rest = (originals.get(id(each), each) for each in (returned if type(returned) is tuple else [returned]))
-        if RESULT in dtypes and not self.op.schema.returns[0].alias_info:
-            first = _converted(first, dtypes[RESULT])
-        return (first, *rest) if rest else first
+        results = [originals.get(id(each), each) for each in _as_tuple(returned)]
+        for position, dtype in enumerate(_as_tuple(dtypes.get(RESULT, ()))):
+            if not self.op.schema.returns[position].alias_info:
+                results[position] = _converted(results[position], dtype)
+        return tuple(results) if len(results) > 1 else results[0]
 
 
 @dataclass(frozen=True)

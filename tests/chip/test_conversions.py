@@ -1,0 +1,93 @@
+"""Numbers and operands that a kernel converts in another way than the CPU does."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import half, int8, int32, int64, uint8
+
+import npu_emu
+from support import kinds
+
+aten = torch.ops.aten
+
+
+def npu(values, dtype=None):
+    return torch.tensor(values, dtype=dtype).npu()
+
+
+@pytest.mark.parametrize(
+    ("compute", "expected"),
+    [
+        (lambda: npu([9], uint8).clamp(0, 258), [2]),
+        (lambda: npu([9], int8).clamp_(min=300), [44]),
+        (lambda: npu([9], int32).clamp_max(2**32 + 1), [1]),
+        (lambda: F.hardtanh(npu([0, 9], uint8), -1, 1), [1, 1]),
+        (lambda: F.threshold(npu([1, 3], half), 2, -1e9), [-torch.inf, 3]),
+        (lambda: npu([1, 2], int8).masked_fill(npu([True, False]), 300), [44, 2]),
+        (lambda: npu([1, 2], int32).index_fill(0, npu([0]), 2**32 + 7), [7, 2]),
+        (lambda: npu([1, 2], int8).scatter(0, npu([0]), 300), [44, 2]),
+        (lambda: F.pad(npu([1], uint8), (1, 0), value=300), [44, 1]),
+        (lambda: torch.histc(npu([0, 1, 2], int32), 2, 0.9, 4), [2, 1]),
+        (lambda: torch.histc(npu([0, 1, 2], int32), 2, 0.9, 4, out=npu([0, 0], int32)), [2, 1]),
+    ],
+)
+def test_a_number_that_the_dtype_cannot_hold_leaves_a_finding(compute, expected):
+    with npu_emu.use("ascend910b"), npu_emu.record() as found:
+        assert compute().tolist() == expected
+    assert kinds(found) == ["numerics"]
+
+
+def test_a_bound_that_does_no_harm_leaves_none():
+    with npu_emu.use("ascend910b"), npu_emu.record() as found:
+        assert F.hardtanh(npu([3], half), -1e9, 1e9).tolist() == [3]
+        assert F.relu6(npu([9], uint8)).tolist() == [6]
+        assert npu([9], uint8).clamp(0, 255).tolist() == [9]
+        assert npu([9], uint8).clamp(9.5, 300).tolist() == [9.5]
+    assert found == []
+
+
+@pytest.mark.parametrize(
+    ("compute", "dtype", "expected"),
+    [
+        (lambda: torch.minimum(npu([100], int8), npu(200, int32)), int8, [100]),
+        (lambda: torch.maximum(torch.tensor(-(2**32) + 9), npu([5], int32)), int32, [5]),
+        (lambda: npu([100], int8).clamp_max(npu(200, int32)), int8, [100]),
+        (lambda: npu([255], uint8) // 256, uint8, [0]),
+        (lambda: npu([255], uint8).fmod_(256), uint8, [255]),
+        (lambda: npu([100], int8).fmod(npu(200)), int8, [100]),
+        (lambda: npu([2**24 + 1], int32) != 2.0**24, torch.bool, [True]),
+        (lambda: npu([2**24 + 1], int64) > 2.0**24, torch.bool, [True]),
+        (lambda: npu([2**24 + 1], int64) <= 2.0**24, torch.bool, [True]),  # this one compares in float32
+        (lambda: npu([8], int32) >> npu([1], int64), int32, [4]),
+        (lambda: aten.norm(npu([3, 4]), 2, dtype=half), half, 5),
+        (lambda: aten.leaky_relu_backward(npu([2.0]), npu([-1], half), 0.5, False), half, [1]),
+        (lambda: aten.mish_backward(npu([2.0]), npu([30], half)), torch.float32, [2]),
+        (lambda: torch.slogdet(npu([[1j]])).logabsdet, torch.complex64, 0),
+    ],
+)
+def test_the_dtypes_of_a_computation_and_of_its_result(compute, dtype, expected):
+    with npu_emu.use("ascend910b"):
+        result = compute()
+    assert (result.dtype, result.tolist()) == (dtype, expected)
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_the_gradient_of_an_average_has_the_dtype_of_the_incoming_one(rank):
+    backward = getattr(aten, f"avg_pool{rank}d_backward")
+    with npu_emu.use("ascend910b"):
+        gradient, x = torch.ones([1] * (rank + 1), dtype=half).npu(), torch.ones(1, *[2] * rank).npu()
+        result = backward(gradient, x, [2] * rank, [2] * rank, [0] * rank, False, True, None)
+    assert (result.dtype, result.flatten().tolist()) == (half, [2**-rank] * 2**rank)
+
+
+def test_a_loss_scale_may_be_half():
+    with npu_emu.use("ascend910b"):
+        scale, tracker = npu([4], half), npu([1], int32)
+        assert torch._amp_update_scale_(scale, tracker, npu([0], half), 2.0, 0.5, 2) is scale
+        assert (scale.item(), tracker.item()) == (8, 0)
+
+
+@pytest.mark.parametrize("name", ["atan", "exp", "log", "sqrt", "tanh"])
+def test_an_integer_in_place_meets_the_kernels_error(name):
+    with npu_emu.use("ascend910b"), pytest.raises(RuntimeError, match=f"(?s)aclnnInplace{name.title()}.*DT_INT64"):
+        getattr(npu([1]), name + "_")()
