@@ -136,6 +136,10 @@ uniform_promotion:
   value: false
   source: "hicann/ops-math: the promotion of scalars in aclnn_add.cpp, aclnn_mul.cpp, aclnn_div.cpp, aclnn_gt_scalar.cpp"
   confidence: source
+stepwise_foreach_sub:
+  value: true
+  source: "hicann/ops-nn: foreach/foreach_sub_list/op_kernel/foreach_sub_list.cpp"
+  confidence: source
 overflow:
   value: switchable
   source: "Ascend/pytorch: torch_npu/csrc/core/npu/NpuVariables.cpp IsSupportInfNan"

@@ -44,6 +44,10 @@ hf32:
   value: false
   source: "hiascend.com: ATC --allow_hf32 and SetHF32 say no, SetHF32Mode says yes"
   confidence: unknown
+stepwise_foreach_sub:
+  value: false
+  source: "Ascend/op-plugin: op_plugin/ops/opapi/ForeachSubKernelNpuOpApi.cpp goes tensor by tensor"
+  confidence: source
 internal_formats:
   value: "on"
   source: "Ascend/pytorch: torch_npu/csrc/core/npu/sys_ctrl/npu_sys_ctrl.cpp"

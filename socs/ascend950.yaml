@@ -83,6 +83,10 @@ uniform_promotion:
   value: true
   source: "hicann/ops-math: the promotion of scalars in aclnn_add.cpp, aclnn_mul.cpp, aclnn_div.cpp, aclnn_gt_scalar.cpp"
   confidence: source
+stepwise_foreach_sub:
+  value: false
+  source: "hicann/ops-nn: foreach/foreach_sub_list/op_kernel/arch35/foreach_sub_list_simt.h"
+  confidence: source
 composed_multinomial_from:
   value: 1
   source: "hicann/ops-math: random/stateless_sample_multinomial/op_api/aclnn_multinomial.cpp UseAicpuPath"

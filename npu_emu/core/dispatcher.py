@@ -152,6 +152,7 @@ def _inspect(op: Operator, arguments: Mapping[str, Any], *, as_piece: bool = Fal
     if rule.where == "cpu" and not as_piece:
         call.note("fallback", rule.warning or f"'{op.name}' runs on the CPU.")
     ruling = judge.examine(call, triggers.fired(op, checks, arguments))
+    judge.look_earlier(call, checks)
     outcome = judge.pronounce(call, partial(_spend, op, rule))
     if rule.warning and rule.warning not in session.warned and not as_piece:
         session.warn(rule.warning)

@@ -56,6 +56,13 @@ def examine(call: Call, checks: Mapping[str, Check]) -> Ruling:
     return ruling
 
 
+def look_earlier(call: Call, checks: Mapping[str, Check]) -> None:
+    """A refused call never reaches the CPU's kernel, so run the checks of earlier stages that wait for it to fail."""
+    if first := next((remark for remark in call._ruling.remarks if remark.error), None):
+        earlier = _STAGES[: _STAGES.index(first.stage)]
+        examine(call, {name: each for name, each in checks.items() if each.when_host_fails and each.stage in earlier})
+
+
 def _operands(call: Call) -> str:
     """Such as `self: float16[2, 3], other: float32[3] on cpu`."""
     tensors = list(islice(call.tensors(), _MOST_TENSORS + 1))

@@ -173,6 +173,9 @@ class Facts(Struct, frozen=True, kw_only=True):
     uniform_promotion: Annotated[
         bool, _about("Whether a Python number keeps float32 in all arithmetic with a half type, and in no comparison.")
     ] = False
+    stepwise_foreach_sub: Annotated[
+        bool, _about("Whether the kernel of `_foreach_sub` rounds `alpha * other` to float16 before it subtracts.")
+    ] = False
     overflow: Annotated[
         Literal["saturate", "inf_nan", "switchable"],
         _about("What overflow gives. `switchable` is inf and nan unless `INF_NAN_MODE_FORCE_DISABLE=1`."),

@@ -6,12 +6,10 @@ import math
 import re
 from collections.abc import MutableMapping
 from dataclasses import replace
-from functools import cache, partial
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from npu_emu.api import (
     Arithmetic,
@@ -27,8 +25,8 @@ from npu_emu.api import (
     half_units,
     hookimpl,
 )
-from npu_emu_plugins import _numbers, _rounding, saturation
-from npu_emu_plugins._stock import overload
+from npu_emu_plugins import _float32, _foreach, _numbers, _rounding, saturation
+from npu_emu_plugins._float32 import HALVES, ROUNDED_ONCE
 
 _PRODUCTS = {
     **dict.fromkeys(("mm", "bmm"), ("self", "mat2")),
@@ -47,6 +45,8 @@ _CONVOLVED = ("grad_output", "input", "self", "weight")
 
 # torch's narrow kernels round the coordinates and weights of these on the way, and the chip's do not.
 _INTERPOLATIONS = re.compile(r"_?upsample_\w*(linear|cubic)|upsample_nearest\w+_backward|grid_sampler_[23]d")
+# And each step of these, down to the mean's factor.
+_LOSSES = re.compile(r"(binary_cross_entropy|soft_margin_loss)\w*|mse_loss_backward")
 
 # torch's narrow kernels also sum in float32, and below this size converting the weights costs more than it saves.
 _FEWEST_ROWS_WORTH_WIDENING = 4
@@ -60,7 +60,7 @@ _CUBE_SOURCE = Evidence("Ascend/pytorch: torch_npu/csrc/framework/utils/CalcuOpU
 _INTERPOLATION_SOURCE = Evidence(
     "Ascend/op-plugin: the tests in test/test_base_ops expect the float32 result", "inferred"
 )
-_ROUNDED_ONCE = "Half-precision values are computed in float32 and rounded once, where the CPU rounds on the way."
+_LOSS_SOURCE = Evidence("hicann/ops-nn: the kernels in loss/, most of them published only for 950", "inferred")
 _TANH = "gelu takes the tanh formula whatever `approximate` says, which moves a value by up to 5e-4."
 
 # Values of `CubeMathType`.
@@ -84,13 +84,13 @@ def _widened(base: str) -> tuple[torch.dtype, ...]:
         direct &= {torch.bfloat16}  # some units for float16 have no backward pass
     elif base in _CONVOLUTIONS or base == "addbmm":
         direct = frozenset()
-    return tuple(dtype for dtype in (torch.float16, torch.bfloat16) if dtype not in direct)
+    return tuple(dtype for dtype in HALVES if dtype not in direct)
 
 
 def _note_cube(arithmetic: Arithmetic, call: Call) -> None:
     if all(tensor.dtype != torch.float32 for _, tensor in call.tensors()):
         if not arithmetic.widened_from_rows:  # other products are summed in float32 on the CPU too
-            call.note("numerics", _ROUNDED_ONCE, condition="rounded_once")
+            call.note("numerics", ROUNDED_ONCE, condition="rounded_once")
     elif arithmetic.through_half:
         call.note("numerics", "float32 factors are rounded to float16.", condition="float16_factors")
     else:
@@ -99,20 +99,10 @@ def _note_cube(arithmetic: Arithmetic, call: Call) -> None:
         call.note("numerics", message, f"Set `torch.npu.{switch}.allow_hf32 = False` to keep them.", condition="hf32")
 
 
-@cache
-def _through_float32(op: Operator) -> Kernel:
-    def kernel(*arguments: Any) -> Any:
-        changes_values(lambda: True)
-        results = overload(op)(*tree_map_only(Tensor, Tensor.float, arguments))
-        return tree_map_only(Tensor, Tensor.bfloat16, results)
-
-    return kernel
-
-
 def _widen_transposed(call: Call) -> Kernel | None:
     """torch leaves some transposed convolutions to a kernel that rounds on the way, whatever units the host has."""
     is_narrow = all(tensor.dtype == torch.bfloat16 for _, tensor in call.tensors())
-    return _through_float32(call.op) if call["transposed"] and is_narrow else None
+    return _float32.widened(call.op) if call["transposed"] and is_narrow else None
 
 
 def _cube_rule(op: Operator, base: str, profile: Profile, settings: Settings) -> Rule:
@@ -222,19 +212,27 @@ def _number_rule(base: str, profile: Profile) -> Rule:
     return Rule(arithmetic=arithmetic, checks=checks, summary=summary, **profile.grounds("uniform_promotion").keywords)
 
 
+def _widening_rule(evidence: Evidence) -> Rule:
+    return Rule(
+        arithmetic=Arithmetic(factors=(), widened=HALVES),
+        summary="computed in float32 and rounded once",
+        checks={"rounded_once": _rounding.check(ROUNDED_ONCE, evidence)},
+        **evidence.keywords,
+    )
+
+
 def _formula(op: Operator, base: str, profile: Profile, settings: Settings) -> Rule:
     """How the chip computes a value, overflow aside."""
     if base in _CONVOLUTIONS or base in _PRODUCTS:
         return _cube_rule(op, base, profile, settings)
+    if checks := _float32.checks(op) or _foreach.checks(op, profile):
+        return Rule(checks=checks)
     if op.arguments[:2] == ["self", "other"] and "rounding_mode" not in op.arguments:
         return _number_rule(base, profile)
     if _INTERPOLATIONS.match(base):
-        return Rule(
-            arithmetic=Arithmetic(factors=(), widened=(torch.float16, torch.bfloat16)),
-            summary="computed in float32 and rounded once",
-            checks={"rounded_once": _rounding.check(_ROUNDED_ONCE, _INTERPOLATION_SOURCE)},
-            **_INTERPOLATION_SOURCE.keywords,
-        )
+        return _widening_rule(_INTERPOLATION_SOURCE)
+    if _LOSSES.fullmatch(base):
+        return _widening_rule(_LOSS_SOURCE)
     if op.name in _TANH_GELU and not profile.exact_gelu:
         return _gelu_rule(op, profile, settings)
     return Rule()

@@ -53,7 +53,8 @@ def allowance(name, dtype):
 def sums_in_float32(name, result):
     """torch's half-precision kernels for these round partial sums or coordinates. The chip rounds once, at the end."""
     pattern = r"conv|addbmm|interpolate\.\w*(linear|cubic)|upsample_bilinear|grid_sample"
-    sums = re.search(rf"{pattern}|index_put|(batch|instance)_norm(?!_with_update)|native_layer_norm", name)
+    pattern += r"|index_(put|add)|\.(nll_loss|binary_cross_entropy|soft_margin_loss)"
+    sums = re.search(rf"{pattern}|(batch|instance)_norm(?!_with_update)|native_layer_norm", name)
     return sums and getattr(tree_flatten(result)[0][0], "dtype", None) in (torch.float16, torch.bfloat16)
 
 

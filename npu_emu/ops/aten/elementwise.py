@@ -33,9 +33,7 @@ def _renorm(tensor: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     return (wide * torch.where(norm > maxnorm, maxnorm / (norm + 1e-7), 1)).to(tensor.dtype)
 
 
-@declare("aten::renorm.out")
-def _renorm_into(*arguments: Any, out: Tensor) -> Tensor:
-    return with_out(_renorm)(*arguments, out=out)
+_renorm_out = declare("aten::renorm.out")(with_out(_renorm))
 
 
 @declare("aten::renorm_")

@@ -25,6 +25,10 @@ def like_inputs(*positions: int) -> Kernel:
     return fake
 
 
+def no_results(*arguments: Any) -> None:
+    """For an operator that only writes to its arguments."""
+
+
 def _like(tensor: Tensor, device: torch.device | str) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, tensor.stride(), device=device)
 

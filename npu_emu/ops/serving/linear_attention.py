@@ -12,7 +12,7 @@ from torch.nn import functional
 from npu_emu.api import declare
 from npu_emu.ops.arithmetic import unwritten
 from npu_emu.ops.arithmetic.precision import widened
-from npu_emu.ops.declared.fakes import like_inputs
+from npu_emu.ops.declared.fakes import like_inputs, no_results
 from npu_emu.ops.declared.misuse import OutOfBounds
 from npu_emu.ops.fused.attention import delta_rule
 
@@ -29,7 +29,7 @@ def _convolved(window: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) 
 @declare(
     "fla_npu::causal_conv1d(Tensor x, Tensor weight, Tensor? bias, Tensor(a!) states, Tensor(b!) out, Tensor starts, "
     "Tensor slots, Tensor resumes, Tensor? accepted, int[] padding_slots, bool silu) -> ()",
-    fake=lambda *arguments: None,
+    fake=no_results,
 )
 def causal_conv1d(
     x: Tensor,

@@ -9,15 +9,12 @@ from torch import Tensor
 
 from npu_emu.api import declare
 from npu_emu.ops.arithmetic.precision import widened
+from npu_emu.ops.declared.fakes import no_results
 from npu_emu.ops.declared.misuse import OutOfBounds
 
 _BY_TOKEN = "Tensor x, Tensor weight, Tensor indices, Tensor(a!) y"
 _BY_SEQUENCE = "Tensor x, Tensor weight, Tensor lora_indices, Tensor seq_len, Tensor(a!) y"
 _SLICE = "int slice_offset, int slice_size"
-
-
-def _no_results(*arguments: object) -> None:
-    """The fake kernel."""
 
 
 def _products(x: Tensor, weight: Tensor, indices: Tensor, width: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -36,14 +33,14 @@ def _by_token(indices: Tensor, lengths: Tensor, tokens: int) -> Tensor:
     return torch.cat([indices[: len(lengths)], indices.new_full((1,), -1)])[sequences]
 
 
-@declare(f"_C_ascend::bgmv_shrink({_BY_TOKEN}, float scale) -> ()", fake=_no_results)
+@declare(f"_C_ascend::bgmv_shrink({_BY_TOKEN}, float scale) -> ()", fake=no_results)
 def bgmv_shrink(x: Tensor, weight: Tensor, indices: Tensor, y: Tensor, scale: float) -> None:
     """It overwrites the rows that have an adapter."""
     for rows, product in _products(x, weight, indices, y.shape[1]):
         y[rows] = product * scale
 
 
-@declare(f"_C_ascend::bgmv_expand({_BY_TOKEN}, {_SLICE}) -> ()", fake=_no_results)
+@declare(f"_C_ascend::bgmv_expand({_BY_TOKEN}, {_SLICE}) -> ()", fake=no_results)
 def bgmv_expand(x: Tensor, weight: Tensor, indices: Tensor, y: Tensor, offset: int, size: int) -> None:
     """It adds to some columns of the rows that have an adapter."""
     columns = y.narrow(1, offset, size)
@@ -51,11 +48,11 @@ def bgmv_expand(x: Tensor, weight: Tensor, indices: Tensor, y: Tensor, offset: i
         columns[rows] = (product + columns[rows]).to(y.dtype)
 
 
-@declare(f"_C_ascend::sgmv_shrink({_BY_SEQUENCE}, float scale) -> ()", fake=_no_results)
+@declare(f"_C_ascend::sgmv_shrink({_BY_SEQUENCE}, float scale) -> ()", fake=no_results)
 def sgmv_shrink(x: Tensor, weight: Tensor, indices: Tensor, lengths: Tensor, y: Tensor, scale: float) -> None:
     bgmv_shrink(x, weight, _by_token(indices, lengths, len(x)), y, scale)
 
 
-@declare(f"_C_ascend::sgmv_expand({_BY_SEQUENCE}, {_SLICE}) -> ()", fake=_no_results)
+@declare(f"_C_ascend::sgmv_expand({_BY_SEQUENCE}, {_SLICE}) -> ()", fake=no_results)
 def sgmv_expand(x: Tensor, weight: Tensor, indices: Tensor, lengths: Tensor, y: Tensor, offset: int, size: int) -> None:
     bgmv_expand(x, weight, _by_token(indices, lengths, len(x)), y, offset, size)

@@ -15,6 +15,7 @@ from npu_emu_plugins.quirks import (
     norms,
     one_hot,
     optimizers,
+    packing,
     pooling,
     reductions,
     sampling,
@@ -51,9 +52,10 @@ def npu_op_constraints(op: Operator, profile: Profile, settings: Settings) -> Ru
             **norms.checks(op),
             **indexing.checks(op),
             **optimizers.checks(op),
+            **packing.checks(op, settings),
         },
         kernel=pooling.kernel(op, profile, settings)
-        or side_results.kernel(op, profile)
+        or side_results.kernel(op, profile, settings)
         or sorting.kernel(op, profile)
         or one_hot.kernel(op)
         or attention.kernel(op, settings),

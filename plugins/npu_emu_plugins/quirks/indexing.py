@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_emu.api import Call, Check, Evidence, Kernel, Operator, changes_values
+from npu_emu.api import Call, Check, Evidence, Kernel, Operator
 from npu_emu_plugins import _rounding
 from npu_emu_plugins._errors import OP_API
+from npu_emu_plugins._float32 import HALVES, widened
 from npu_emu_plugins._stock import overload
 
 _OVERLOADS = ("aten::index_put", "aten::index_put_", "aten::_index_put_impl_")
-_HALVES = (torch.float16, torch.bfloat16)
-_FILLED = {*_HALVES, torch.float32, torch.int8, torch.int32, torch.int64, torch.bool}
+_FILLED = {*HALVES, torch.float32, torch.int8, torch.int32, torch.int64, torch.bool}
 _EVIDENCE = Evidence(OP_API + "IndexPutKernelNpuOpApi.cpp; hicann/ops-nn: index/index_put_v2/op_api", "source")
 _ROUNDED_ONCE = "The values for one place are summed in float32 and rounded once, where the CPU rounds after each."
 
@@ -24,22 +24,6 @@ _ROUNDED_ONCE = "The values for one place are summed in float32 and rounded once
 def _converting(op: Operator) -> Kernel:
     def kernel(target: Tensor, indices: list[Tensor | None], values: Tensor, *options: Any) -> Tensor:
         return overload(op)(target, indices, values.to(target.dtype), *options)
-
-    return kernel
-
-
-@cache
-def _accumulating(op: Operator) -> Kernel:
-    def kernel(target: Tensor, indices: list[Tensor | None], values: Tensor, *options: Any) -> Tensor:
-        sums = overload(op)(target.float(), indices, values.float(), *options)
-        changes_values(
-            lambda: (
-                type(sums) is Tensor
-                and sums.is_cpu
-                and not overload(op)(target.clone(), indices, values, *options).equal(sums.to(target.dtype))
-            )
-        )
-        return target.copy_(sums) if op.schema.is_mutable else sums.to(target.dtype)
 
     return kernel
 
@@ -54,7 +38,7 @@ def _is_masked_fill(call: Call) -> bool:
 def _choose(call: Call) -> Kernel | None:
     target, values = call["self"], call["values"]
     if target.dtype == values.dtype:
-        return _accumulating(call.op) if call["accumulate"] and target.dtype in _HALVES else None
+        return widened(call.op, compared=True) if call["accumulate"] and target.dtype in HALVES else None
     return _converting(call.op) if not (target.numel() and values.numel()) or _is_masked_fill(call) else None
 
 

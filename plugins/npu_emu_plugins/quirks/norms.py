@@ -18,7 +18,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = {torch.float32, *_HALVES}
 _STATISTICS = ("weight", "bias", "running_mean", "running_var", "save_mean", "save_invstd", "mean", "rstd")
 _EVIDENCE = Evidence(OP_API + "LayerNorm*, BatchNorm*", "source")
-_UNROUNDED = "The mean and the deviation stay in float32, where the CPU rounds them to the input's half type."
+_UNROUNDED = "Statistics and sums over the batch stay in float32, where the CPU rounds them to the input's half type."
 
 
 def _float(tensor: Tensor | None) -> Tensor | None:
@@ -37,12 +37,16 @@ def _layer_norm(*arguments: Any) -> tuple[Tensor, ...]:
 
 def _layer_norm_backward(
     grad: Tensor, input: Tensor, shape: Sequence[int], mean: Tensor, rstd: Tensor, weight: Tensor | None, *rest: Any
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor | None, ...]:
     bias, mask = rest
     changes_values(lambda: input.dtype in _HALVES)
-    return aten.native_layer_norm_backward.default(
+    dtype = input.dtype
+    if any(mask[1:]) and grad.dtype == dtype:  # torch sums the parameters' gradients in the input's dtype
+        grad, input = grad.float(), input.float()
+    of_input, *of_parameters = aten.native_layer_norm_backward.default(
         grad, input, shape, mean.float(), rstd.float(), _scale(weight, input, shape), _float(bias), mask
     )
+    return of_input if of_input is None else of_input.to(dtype), *of_parameters
 
 
 def _batch_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
@@ -81,7 +85,8 @@ def _choose(call: Call) -> Kernel | None:
     if kernel is _batch_norm and not call["training"] and others == {input.dtype}:
         return None  # which has no statistics
     is_cpus_way = call.arguments["weight"] is not None and others == {torch.float32}
-    if is_cpus_way and input.numel():
+    sums_rows = kernel is _layer_norm_backward and any(call["output_mask"][1:])
+    if is_cpus_way and input.numel() and not sums_rows:
         return None
     return torch.ops.npu_emu.layer_norm.default if kernel is _layer_norm and input.numel() else kernel
 

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_emu.api import Kernel, Operator, Profile
+from npu_emu.api import Kernel, Operator, Profile, Settings
+from npu_emu_plugins import _float32
+from npu_emu_plugins._stock import overload
 
 _SUM, _MAX = 0, 2
 
@@ -49,19 +51,23 @@ def _ctc_loss(alignment: int) -> Kernel:
     return kernel
 
 
-def _unmasked(backward: Kernel) -> Kernel:
-    return lambda *arguments: backward(*arguments[:-1], [True, True])
+@cache
+def _unmasked(op: Operator, widens: bool) -> Kernel:
+    """A kernel takes the place of its rule's arithmetic, so this one has to widen half types itself."""
+    stock, widened = overload(op), _float32.widened(op)
+
+    def kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
+        backward = widened if widens and _float32.is_narrow(*arguments) else stock
+        return backward(*arguments[:-1], [True, True])
+
+    return kernel
 
 
-_ON_EVERY_CHIP: dict[str, Kernel] = {
-    "aten::grid_sampler_2d_backward": _unmasked(torch.ops.aten.grid_sampler_2d_backward.default),
-    "aten::grid_sampler_3d_backward": _unmasked(torch.ops.aten.grid_sampler_3d_backward.default),
-}
-
-
-def kernel(op: Operator, profile: Profile) -> Kernel | None:
+def kernel(op: Operator, profile: Profile, settings: Settings) -> Kernel | None:
     if op.name in ("aten::_embedding_bag", "aten::_embedding_bag_forward_only"):
         return _embedding_bag(profile.bag_max_indices)
     if op.name == "aten::_ctc_loss" and profile.ctc_alignment > 1:
         return _ctc_loss(profile.ctc_alignment)
-    return _ON_EVERY_CHIP.get(op.name)
+    if op.name in ("aten::grid_sampler_2d_backward", "aten::grid_sampler_3d_backward"):
+        return _unmasked(op, settings.chip_numerics)
+    return None

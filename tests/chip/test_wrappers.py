@@ -1,0 +1,52 @@
+"""What op-plugin's wrappers do before any kernel: their own errors, and packed sequences."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+import npu_emu
+
+pytestmark = pytest.mark.per_chip
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: torch.addcmul(x, x, x[:, :2]),
+        lambda x: torch.addcdiv(x[:, :2], x, x),
+        lambda x: torch.addcmul(x, x, x, out=x.char()),
+        lambda x: x.int().addcdiv_(x, x),
+        lambda x: x.clamp(x, x[:, :2]),
+        lambda x: F.layer_norm(x, [1, 2, 3]),
+        lambda x: F.adaptive_avg_pool2d(x[None], -1),
+        lambda x: F.adaptive_avg_pool3d(x[0, :0], 3),
+        lambda x: torch.searchsorted(x, x, sorter=x),
+        lambda x: torch.searchsorted(x, x, sorter=x[0].long()),
+        lambda x: torch.searchsorted(x, x[0, 0]),
+        lambda x: torch.searchsorted(x, x[:1]),
+        lambda x: torch.searchsorted(x, x, out=x.int()),
+    ],
+)
+def test_a_wrapper_refuses_in_the_cpus_words_before_the_kernel_can(call):
+    with pytest.raises(RuntimeError) as expected:
+        call(torch.ones(2, 3))
+    with pytest.raises(RuntimeError) as refused:
+        call(torch.ones(2, 3).npu())
+    assert str(expected.value) in str(refused.value) and "aclnn" not in str(refused.value)
+
+
+@pytest.mark.parametrize(("lengths", "conditions"), [([3, 3], []), ([3, 1], ["padding_kept"])])
+def test_packing_leaves_a_finding_if_the_chip_would_keep_padding(lengths, conditions):
+    with npu_emu.record() as found:
+        pack_padded_sequence(torch.ones(4, 2).npu(), lengths)
+    assert [each.condition for each in found] == conditions
+
+
+@pytest.mark.parametrize(("total", "conditions"), [(None, []), (3, []), (4, ["total_length_ignored"])])
+def test_unpacking_stops_at_the_longest_sequence(total, conditions):
+    x = torch.arange(8.0).view(4, 2).npu().requires_grad_()
+    with npu_emu.record() as found:
+        padded, _ = pad_packed_sequence(pack_padded_sequence(x, [3, 3]), total_length=total)
+    assert padded.equal(x[:3]) and [each.condition for each in found] == conditions
+    assert torch.autograd.grad(padded.sum(), x)[0][:, 0].tolist() == [1, 1, 1, 0]
