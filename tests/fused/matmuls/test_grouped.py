@@ -127,17 +127,24 @@ def test_grouped_int4_weights():
 MX = {"scale_dtype": E8M0, "per_token_scale_dtype": E8M0, "output_dtype": torch.float32}
 
 
-@pytest.mark.parametrize(("left_type", "right_type"), [(E4M3, E4M3), (FLOAT4, FLOAT4), (E4M3, FLOAT4)])
-def test_grouped_mx(left_type, right_type):
+@pytest.mark.parametrize("dtype", [E4M3, FLOAT4])
+def test_grouped_mx(dtype):
     with npu_emu.use("ascend950"):
-        x, x_scale, left = mx(torch.randn(5, 96), left_type)
-        w, w_scale, right = mx(torch.randn(2, 6, 96), right_type)
-        scale = {"scale" if left_type == right_type else "antiquant_scale": w_scale.transpose(1, 2)}
-        codes = {
-            name: FLOAT4 for name, each in (("x_dtype", left_type), ("weight_dtype", right_type)) if each == FLOAT4
-        }
-        result = by_rows(x, w.mT, [2, 3], per_token_scale=x_scale, **scale, **codes, **MX)
+        x, x_scale, left = mx(torch.randn(5, 96), dtype)
+        w, w_scale, right = mx(torch.randn(2, 6, 96), dtype)
+        codes = {"x_dtype": FLOAT4, "weight_dtype": FLOAT4} if dtype == FLOAT4 else {}
+        result = by_rows(x, w.mT, [2, 3], scale=w_scale.transpose(1, 2), per_token_scale=x_scale, **codes, **MX)
         assert_matches(result, routed(left, right.mT, [2, 3]), torch.float32)
+
+
+def test_grouped_float8_by_float4_as_vllm_ascend_prepares_it():
+    with npu_emu.use("ascend950"):
+        x, x_scale, left = mx(torch.randn(5, 128), E4M3)
+        w, w_scale, right = mx(torch.randn(2, 64, 128), FLOAT4)
+        w = torch_npu.npu_format_cast(w, 29, customize_dtype=E4M3, input_dtype=FLOAT4)
+        options = {"weight_dtype": FLOAT4, "per_token_scale_dtype": E8M0, "output_dtype": torch.bfloat16}
+        result = by_rows(x, w.mT, [2, 3], antiquant_scale=w_scale.transpose(1, 2), per_token_scale=x_scale, **options)
+        assert_matches(result, routed(left, right.mT, [2, 3]), torch.bfloat16)
 
 
 def test_mx_scales_start_afresh_with_each_stretch_of_the_sum():

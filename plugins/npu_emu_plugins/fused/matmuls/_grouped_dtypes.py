@@ -7,6 +7,8 @@ from torch import Tensor
 from npu_emu.api import Contract
 from npu_emu_plugins._narrow import E8M0, HALVES, PACKED_SCALES, factor_kind, kind, kind_of
 
+UNGROUPED, BY_ROWS, BY_DEPTH = -1, 0, 2  # values of `group_type`
+FLOAT_BLOCK = 128  # float8 values along each axis that share a float32 scale
 _FLOATS = (*HALVES, "FLOAT")
 _INT8_SCALES = {"INT8": PACKED_SCALES, "BFLOAT16": ("BFLOAT16",), "FLOAT16": ("FLOAT",)}  # by the result's dtype
 

@@ -1,4 +1,4 @@
-"""What the chip refuses in `npu_grouped_matmul`: its groups, lists and shapes. `_grouped_dtypes` has the rest."""
+"""What the chip refuses in `npu_grouped_matmul`: its groups, lists and shapes. `_grouped_*` have the rest."""
 
 from __future__ import annotations
 
@@ -9,14 +9,22 @@ from torch import Tensor
 
 from npu_emu.api import Contract, ErrorCode, constraints
 from npu_emu_plugins._narrow import covers, extents, is_flipped, is_nz, mx_covers
-from npu_emu_plugins.fused.matmuls._grouped_dtypes import absent, check_dtypes, factor_kinds, head
+from npu_emu_plugins.fused.matmuls._grouped_dtypes import (
+    BY_DEPTH,
+    BY_ROWS,
+    FLOAT_BLOCK,
+    UNGROUPED,
+    absent,
+    check_dtypes,
+    factor_kinds,
+    head,
+)
+from npu_emu_plugins.fused.matmuls._grouped_forms import check_forms
 
 _SOURCES = {
     "wrapper": "Ascend/op-plugin: op_plugin/ops/opapi/GroupedMatmulKernelNpuOpApi.cpp",
     "source": "hicann/ops-transformer: gmm/grouped_matmul (aclnn_grouped_matmul.cpp, docs/aclnnGroupedMatmulV5.md)",
 }
-_UNGROUPED, _BY_ROWS, _BY_DEPTH = -1, 0, 2  # values of `group_type`
-_FLOAT_BLOCK = 128  # float8 values along each axis that share a float32 scale
 MAX_GROUPS = 1024
 _BY_GROUP = ("bias", "scale", "offset", "antiquant_scale", "antiquant_offset")
 
@@ -54,9 +62,9 @@ def _is_matrix(tensor: Tensor) -> bool:
 
 def _ranks_and_transposes(c: Contract, group_type: int, *, stacked: bool) -> None:
     for index, x in enumerate(c["x"]):
-        rank_fits = 2 <= x.dim() <= 6 if group_type == _UNGROUPED else x.dim() == 2
+        rank_fits = 2 <= x.dim() <= 6 if group_type == UNGROUPED else x.dim() == 2
         c.require("x.rank", rank_fits, f"x[{index}] dim num should be 2 in this case, but now is {x.dim()}.")
-        if _is_matrix(x) and group_type == _BY_DEPTH:
+        if _is_matrix(x) and group_type == BY_DEPTH:
             c.require(
                 "x.transposed_by_depth",
                 is_flipped(x),
@@ -88,7 +96,7 @@ def _ranks_and_transposes(c: Contract, group_type: int, *, stacked: bool) -> Non
     )
     c.require(
         "weight.transposed_by_depth",
-        group_type != _BY_DEPTH or not any(flipped),
+        group_type != BY_DEPTH or not any(flipped),
         "x and weight can not be transposed at the same time.",
         quoted=True,
     )
@@ -105,7 +113,7 @@ def _sizes(c: Contract, group_type: int) -> None:
     )
     if not c.kept("x.rank", "weight.rank"):
         return
-    shares_depth = group_type == _BY_DEPTH and len(weights) > 1  # each weight has a stretch of k
+    shares_depth = group_type == BY_DEPTH and len(weights) > 1  # each weight has a stretch of k
     limit, first_width = c.fact("max_inner_axis"), extents(weights[0], right)[1]
     for x, (index, weight) in zip(cycle(xs), enumerate(weights), strict=False):
         m, k = extents(x, left)
@@ -137,7 +145,7 @@ def _fits_weight(c: Contract, name: str, part: Tensor, k: int, n: int) -> bool:
         return part.shape == (n,) or (name == "scale" and part.numel() == 1 and c.has("more_scales"))
     rows, columns = part.shape
     if name == "scale" and not factor_kinds(c)[1].startswith("INT"):
-        return covers(rows, k, _FLOAT_BLOCK) and covers(columns, n, _FLOAT_BLOCK)
+        return covers(rows, k, FLOAT_BLOCK) and covers(columns, n, FLOAT_BLOCK)
     return covers(rows, k, 0) and columns == n
 
 
@@ -194,12 +202,12 @@ def _operands(c: Contract, group_type: int, *, stacked: bool) -> None:
         f"Length of tensorList should not exceed {limit}, but actually got {count}.",
         quoted=True,
     )
-    check_dtypes(c, by_depth=group_type == _BY_DEPTH)
+    check_dtypes(c, by_depth=group_type == BY_DEPTH)
     if not c.kept("group_type.*", "split_item.*", "*.count*", "weight.separate"):  # so the form of the call is unknown
         return
     _ranks_and_transposes(c, group_type, stacked=stacked)
     _sizes(c, group_type)
-    if group_type == _BY_DEPTH or not c.kept("x.rank", "weight.rank", "factors"):
+    if group_type == BY_DEPTH or not c.kept("x.rank", "weight.rank", "factors"):
         return
     for name in _BY_GROUP:
         if head(c, name) is not None and c.kept(f"{name}.*"):
@@ -213,7 +221,7 @@ def _group_tensor(c: Contract, listed: Tensor, weights: int) -> None:
         return
     c.require(
         "group_list.length",
-        c["group_type"] != _BY_ROWS or len(listed) == weights or not c.kept("group_list.max_length"),
+        c["group_type"] != BY_ROWS or len(listed) == weights or not c.kept("group_list.max_length"),
         f"When groupList is not null, size of groupList(tensor) {len(listed)} should be equal to "
         f"weight dim 0 {weights} with groupType 0.",
     )
@@ -225,7 +233,7 @@ def _choose_kernel(c: Contract) -> None:
         c.kernel = "aclnnGroupedMatmulWeightNz"
         c.require(
             "group_type.with_nz",
-            c["group_type"] != _BY_DEPTH,
+            c["group_type"] != BY_DEPTH,
             "Not support split k dim now, groupType can not be 2.",
             quoted=True,
         )
@@ -236,10 +244,10 @@ def _choose_kernel(c: Contract) -> None:
 def _grouping(c: Contract, matrices: int) -> None:
     """Which forms of the inputs and the result each `group_type` takes."""
     joined = _joined(c)
-    if c["group_type"] == _BY_DEPTH:
+    if c["group_type"] == BY_DEPTH:
         message = "When group_list is 2(K_SPLIT) and split_item is 2/3, the length of weight must equal x."
         c.check("weight.count_by_depth", matrices == 1 or not joined, message, None)
-    elif c["group_type"] == _BY_ROWS:
+    elif c["group_type"] == BY_ROWS:
         detail = "When grouplist is tensor, split m, single x, separated weight, separated y cases do not support."
         c.require("weight.count_by_rows", joined or matrices == 1, detail, quoted=True)
         detail = f"When y is not separated, splitItem should be 2/3, but current splitItem is {c['split_item']}."
@@ -263,7 +271,9 @@ def grouped_matmul(c: Contract) -> None:
         _group_tensor(c, listed, matrices)
     turned = (c["tuning_config"] or [])[1:2] == [1]
     c.emulated("tuning_config.transposed", not turned, "The transposed NZ weight that tuning_config[1] selects")
-    _operands(c, group_type, stacked=group_type == _BY_ROWS and len(weights) == 1)
+    _operands(c, group_type, stacked=group_type == BY_ROWS and len(weights) == 1)
+    if c.has("checks_by_factors") and c.kept("*"):
+        check_forms(c)
 
 
 @constraints("npu_grouped_matmul.List", kernel="aclnnGroupedMatmul", **_SOURCES)
@@ -306,10 +316,10 @@ def grouped_matmul_by_list(c: Contract) -> None:
             f"shape[0] ({len(xs[0])}).",
             quoted=True,
         )
-    dropped = c["act_type"] or c["group_list_type"] or c["per_token_scale"] or c["group_type"] == _BY_DEPTH
+    dropped = c["act_type"] or c["group_list_type"] or c["per_token_scale"] or c["group_type"] == BY_DEPTH
     c.emulated(
         "options.with_list",
         not dropped,
         "With a Python group_list, the act_type, group_list_type, per_token_scale or K split",
     )
-    _operands(c, _BY_ROWS if ends or _joined(c) else _UNGROUPED, stacked=False)
+    _operands(c, BY_ROWS if ends or _joined(c) else UNGROUPED, stacked=False)
