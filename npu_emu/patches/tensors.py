@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from npu_emu import versions
+from npu_emu import findings, versions
 from npu_emu.core import places
 from npu_emu.device import streams
 from npu_emu.device.aliases import as_bytes
@@ -44,15 +44,28 @@ def _refuse_external(original: Callable[..., None], tensor: Tensor, s: torch.Str
     original(tensor, s)
 
 
+def _can_stay(roots: Sequence[Any]) -> bool:
+    if findings.listening() or not torch._C._is_multithreading_enabled():
+        return False
+    return all(type(root) is Tensor and not root.is_cpu for root in roots) and cpp.can_stay_on_thread(*roots)
+
+
 @around("torch.autograd:_engine_run_backward graph._engine_run_backward", upstream=False)
-def _note_caller(original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    """A finding on one of autograd's threads belongs to the line that called `backward()`.
+def _run_backward(original: Callable[..., Any], roots: Sequence[Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """A small pass that runs none of the program's code stays on this thread. A finding on one of autograd's threads
+    belongs to the line that called `backward()`.
 
     torch hands the objects that a thread has stashed on to the threads that run its backward pass.
     """
+    if _can_stay(roots):
+        torch._C._set_multithreading_enabled(False)
+        try:
+            return original(roots, *arguments, **keywords)
+        finally:
+            torch._C._set_multithreading_enabled(True)
     key, outer = places.BACKWARD_CALLERS, places.backward_callers()
     versions.stash(key, (threading.get_ident(), *outer))
     try:
-        return original(*arguments, **keywords)
+        return original(roots, *arguments, **keywords)
     finally:
         versions.stash(key, outer) if outer else versions.unstash(key)

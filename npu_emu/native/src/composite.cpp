@@ -44,10 +44,6 @@ struct QuietMark final : torch::autograd::FunctionPreHook {
   void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {}
 };
 
-bool is_marked(const Node& node) {
-  return std::ranges::any_of(node.pre_hooks(), [](const auto& hook) { return dynamic_cast<QuietMark*>(hook.get()); });
-}
-
 // Marks the nodes behind `last` that this thread numbered from `first` on.
 void mark(Node* last, uint64_t first) {
   const uint64_t end = at::sequence_number::peek(), thread = at::RecordFunction::currentThreadId();
@@ -55,7 +51,7 @@ void mark(Node* last, uint64_t first) {
   while (!pending.empty()) {
     Node* node = pending.pop_back_val();
     if (!node || node->sequence_nr() < first || node->sequence_nr() >= end || node->thread_id() != thread ||
-        is_marked(*node))
+        has_quiet_mark(*node))
       continue;
     node->add_pre_hook(std::make_unique<QuietMark>());
     for (const auto& edge : node->next_edges()) pending.push_back(edge.function.get());
@@ -66,12 +62,16 @@ NPU_EXPOSE(change_quiet, [](int64_t by) { unchecked_depth += by; });
 
 }  // namespace
 
+bool has_quiet_mark(const Node& node) {
+  return std::ranges::any_of(node.pre_hooks(), [](const auto& hook) { return dynamic_cast<QuietMark*>(hook.get()); });
+}
+
 bool is_quiet() {
   const QuietScope* scope = quiet_scope;
   if (unchecked_depth || (scope && !scope->may_reach_user)) return true;
   if (!scope) {
     const auto node = torch::autograd::get_current_node();
-    if (!node || !is_marked(*node)) return false;
+    if (!node || !has_quiet_mark(*node)) return false;
   }
   PyObject* caller = scope ? scope->caller : nullptr;
   return innermost_frame() == caller || ask("is_piece", reinterpret_cast<int64_t>(caller)).toBool();

@@ -4,9 +4,16 @@
 
 #include "common.h"
 
+namespace torch::autograd {
+struct Node;
+}
+
 namespace npu_emu {
 
 struct Entry;
+
+// Whether one of the node's hooks is ours, which says that a piece made it.
+bool has_quiet_mark(const torch::autograd::Node& node);
 
 // Whether the call being made is such a piece, and not a call of the user's hooks or subclasses between them. It may
 // take the GIL.

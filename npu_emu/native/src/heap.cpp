@@ -199,6 +199,8 @@ void release(Block* block) {
 
 Stream stream_of(const Block& block) { return block.segment->pool->stream; }
 
+bool has_chosen_pool(DeviceIndex device) { return chosen_pools[device]; }
+
 bool could_hold(DeviceIndex device, size_t bytes) {
   Lock lock(state_mutex());
   const Heap& heap = heap_of(device);

@@ -34,6 +34,7 @@ Block* allocate(Stream stream, size_t bytes);
 void release(Block* block);
 
 Stream stream_of(const Block& block);
+bool has_chosen_pool(DeviceIndex device);  // on this thread
 bool could_hold(DeviceIndex device, size_t bytes);
 void empty_cache();
 void wait_and_empty_cache();  // as torch_npu does: it first waits for each device in use

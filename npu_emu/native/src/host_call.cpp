@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "backward.h"
 #include "capture.h"
 #include "composite.h"
 #include "generator.h"
@@ -417,6 +418,7 @@ void compute(Entry& entry, const Rule& rule, int64_t kernel, Values arguments, S
 
 void run_on_host(Entry& entry, Stack& stack) {
   ensure_started();
+  note_saved_tensor_hooks();
   const FewValues arguments(std::move_iterator(stack.end() - entry.arguments), std::move_iterator(stack.end()));
   torch::jit::drop(stack, entry.arguments);
   if (stack.empty()) return HostCall(entry, arguments).run(stack);  // which spares an allocation
