@@ -142,3 +142,18 @@ def test_an_argument_without_a_derivative_cannot_require_one():
         torch_npu.npu_softmax_cross_entropy_with_logits(logits, labels)
     with torch.no_grad():
         torch_npu.npu_softmax_cross_entropy_with_logits(logits, labels)
+
+
+def test_a_result_that_backward_does_not_read_may_be_changed_in_place():
+    x = torch.randn(2, 8, requires_grad=True)
+    on_npu = x.detach().npu().requires_grad_()
+    norm(on_npu).mul_(torch.arange(8, device="npu")).sum().backward()
+    plain_norm(x).mul(torch.arange(8)).sum().backward()
+    torch.testing.assert_close(on_npu.grad.cpu(), x.grad)
+
+
+def test_dropout_keeps_only_its_mask_for_backward():
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.dtype) or each, lambda each: each):
+        torch_npu._npu_dropout(torch.ones(64, device="npu", requires_grad=True), 0.5)
+    assert saved == [torch.uint8]

@@ -20,7 +20,7 @@ from torch.autograd import Variable
 from torch.autograd.forward_ad import _set_fwd_grad_enabled
 
 from npu_emu import findings
-from npu_emu.declaration import Backward, Declaration
+from npu_emu.declaration import Declaration
 from npu_emu.errors import PluginError, did_you_mean
 from npu_emu.ops.arithmetic.precision import copied, rounded, widened
 from npu_emu.ops.declared import missing_derivatives, registry
@@ -68,18 +68,31 @@ def below_autograd() -> Iterator[None]:
         yield
 
 
-def by_operator(overload: str, *gradients: str, **saved: int) -> Backward:
+class ByOperator:
     """The derivative that torch_npu computes with another operator, whose results are those of `gradients`.
 
-    It gets the gradient of the first result, the arguments of the same names, and the results at the `saved` positions.
+    It gets the gradient of the first result and the arguments of the same names. `saved` and `incoming` name the
+    arguments that take the result at a position, and that result's gradient. Nothing else is kept for backward.
     """
 
-    def backward(incoming: Sequence[Any], named: Mapping[str, Any], results: Sequence[Any]) -> Mapping[str, Any]:
-        signature = Signature.of(overload)
-        known = {**named, **{name: results[at] for name, at in saved.items()}, signature.tensors[0]: incoming[0]}
-        return dict(zip(gradients, signature.listed(signature.dispatch(known)), strict=True))
+    def __init__(
+        self, overload: str, *gradients: str, saved: Mapping[str, int] = {}, incoming: Mapping[str, int] = {}
+    ) -> None:
+        self._overload, self._gradients, self._saved, self._incoming = overload, gradients, saved, incoming
 
-    return backward
+    def __call__(self, incoming: Sequence[Any], named: Mapping[str, Any], results: Sequence[Any]) -> Mapping[str, Any]:
+        signature = Signature.of(self._overload)
+        known = {**named, signature.tensors[0]: incoming[0]}
+        for places, values in (self._saved, results), (self._incoming, incoming):
+            for name, at in places.items():
+                known[name] = values[at]
+        return dict(zip(self._gradients, signature.listed(signature.dispatch(known)), strict=True))
+
+    def kept(self, named: Mapping[str, Any], names: Sequence[str], results: Sequence[Any]) -> list[Tensor | None]:
+        """The tensors among the arguments of these names and the results, with None for each that it does not need."""
+        needed = Signature.of(self._overload).defaults
+        arguments = [named[name] if name in needed else None for name in names if named[name] is not None]
+        return arguments + [each if at in self._saved.values() else None for at, each in enumerate(results)]
 
 
 def pulled_back(forward: Callable[..., Tensor], incoming: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -222,14 +235,20 @@ class NpuOperator(torch.autograd.function._SingleLevelFunction):
         chosen = _tensors([results[at] for at in declared.differentiable or ()])
         carriers = {id(each) for each in chosen if each.is_floating_point() or each.is_complex()}
         ctx.mark_non_differentiable(*[each for each in outputs if id(each) not in carriers])
-        ctx.save_for_backward(*_tensors(given), *(outputs if declared.backward else ()))
+        if isinstance(declared.backward, ByOperator):
+            ctx.save_for_backward(*declared.backward.kept(named, signature.tensors, results))
+        else:
+            ctx.save_for_backward(*_tensors(given), *(outputs if declared.backward else ()))
+        ctx.set_materialize_grads(declared.backward is not None and not isinstance(declared.backward, ByOperator))
         ctx.named = named | dict(zip(signature.tensors, _replaced(given, Tensor, _SLOTS), strict=True))
         ctx.declared, ctx.results = declared, slots
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor) -> Any:
+    def backward(ctx: Any, *incoming: Tensor | None) -> Any:
         declared, tensors = ctx.declared, ctx.saved_tensors
+        if all(each is None for each in incoming):
+            return (None,) * len(ctx.needs_input_grad)
         names, saved = Signature.of(declared.overload).tensors, iter(tensors)
         named = ctx.named | dict(zip(names, _replaced([ctx.named[name] for name in names], _Slot, saved), strict=True))
         results, listed = (_replaced(ctx.results, _Slot, each) for each in (saved, iter(incoming)))

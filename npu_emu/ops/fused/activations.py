@@ -12,7 +12,7 @@ from torch import Tensor
 from npu_emu.api import declare
 from npu_emu.ops.arithmetic import unwritten
 from npu_emu.ops.arithmetic.precision import rounded, widened
-from npu_emu.ops.declared.gradients import by_operator
+from npu_emu.ops.declared.gradients import ByOperator
 from npu_emu.ops.fused.quantization.scales import dynamic_mx_quant
 
 aten = torch.ops.aten
@@ -42,7 +42,7 @@ def _first_rows(result: Tensor, rows: torch.Size, count: Tensor) -> Tensor:
     return unwritten.outside(torch.arange(math.prod(rows), device=result.device).view(rows) < count, result)
 
 
-@declare("npu_fast_gelu", "fast_gelu", backward=by_operator("npu::npu_fast_gelu_backward", "input"))
+@declare("npu_fast_gelu", "fast_gelu", backward=ByOperator("npu::npu_fast_gelu_backward", "input"))
 def fast_gelu(x: Tensor) -> Tensor:
     values = widened(x)
     return rounded((values * _FAST_GELU_SLOPE).sigmoid_().mul_(values), x)
@@ -53,7 +53,7 @@ def fast_gelu_backward(grad: Tensor, x: Tensor) -> Tensor:
     return rounded(aten.silu_backward(widened(grad), _FAST_GELU_SLOPE * widened(x)), x)
 
 
-@declare("npu_gelu", backward=by_operator("npu::npu_gelu_backward", "input"))
+@declare("npu_gelu", backward=ByOperator("npu::npu_gelu_backward", "input"))
 def gelu(x: Tensor, *, approximate: str) -> Tensor:
     return F.gelu(x.contiguous(), approximate=approximate)  # torch too computes a half type in float32
 
@@ -81,7 +81,7 @@ def mish(x: Tensor) -> Tensor:
     return rounded(F.mish(widened(x)), x)
 
 
-@declare("npu_swiglu", backward=by_operator("npu::npu_swiglu_backward", "input"))
+@declare("npu_swiglu", backward=ByOperator("npu::npu_swiglu_backward", "input"))
 def swiglu(x: Tensor, dim: int) -> Tensor:
     gate, linear = _halves(x, dim)
     return rounded(F.silu(gate).mul_(linear), x)
@@ -131,7 +131,7 @@ def swiglu_mx_quant(
     return tuple(_first_rows(each, x.shape[:-1], count) for each in results)
 
 
-@declare("npu_geglu", backward=by_operator("npu::npu_geglu_grad", "input", gelu=1))
+@declare("npu_geglu", backward=ByOperator("npu::npu_geglu_grad", "input", saved={"gelu": 1}))
 def geglu(x: Tensor, dim: int, approximate: int, activate_left: bool) -> tuple[Tensor, Tensor]:
     gate, linear = _halves(x, dim)[:: 1 if activate_left else -1]
     activated = F.gelu(gate, approximate=_APPROXIMATIONS[approximate])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from npu_emu.api import Backward, declare
 from npu_emu.ops.arithmetic.precision import rounded, widened
+from npu_emu.ops.declared.gradients import ByOperator
 from npu_emu.ops.fused.attention.dropout import Dropout, bytes_for, draw, next_seed_and_offset
 
 
@@ -34,11 +35,7 @@ def by_bits(x: Tensor, mask: Tensor, p: float) -> Tensor:
 
 def _through(operator: str) -> Backward:
     """Backward must use the mask that forward drew, so it cannot run the kernel again."""
-
-    def backward(incoming: Sequence[Tensor], named: Mapping[str, Any], results: Sequence[Tensor]) -> dict[str, Tensor]:
-        return {"input": getattr(torch.ops.npu, operator)(incoming[0], results[1], named["p"])}
-
-    return backward
+    return ByOperator(f"npu::{operator}", "input", saved={"mask": 1})
 
 
 @declare("npu_dropout_do_mask")
@@ -86,19 +83,18 @@ def softmax_backward(
     return rounded(total * alpha, softmax), grad.clone()
 
 
-def _softmax_backward(incoming: Sequence[Tensor], named: Mapping[str, Any], results: Sequence[Tensor]) -> Any:
-    settings = named["alpha"], named["prob"], named["dim"]
-    found = torch.ops.npu.npu_dropout_with_add_softmax_backward(incoming[2], *results[:2], *settings)
-    return dict(zip(("input", "x1"), found, strict=True))
-
-
 def _fake_softmax(x: Tensor, other: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     return x.new_empty(8 * bytes_for(x.numel()), dtype=torch.uint8), x.new_empty(x.shape), x.new_empty(x.shape)
 
 
 @declare(
     "npu_dropout_with_add_softmax",
-    backward=_softmax_backward,
+    backward=ByOperator(
+        "npu::npu_dropout_with_add_softmax_backward",
+        *("input", "x1"),
+        saved={"mask": 0, "softmax_out": 1},
+        incoming={"grad": 2},
+    ),
     fake=_fake_softmax,
 )
 def softmax_dropout(x: Tensor, other: Tensor, alpha: float, p: float, dim: int) -> tuple[Tensor, Tensor, Tensor]:

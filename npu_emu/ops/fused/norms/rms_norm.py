@@ -6,7 +6,7 @@ from torch import Tensor
 
 from npu_emu.api import declare
 from npu_emu.ops.arithmetic.precision import rounded, widened
-from npu_emu.ops.declared.gradients import by_operator
+from npu_emu.ops.declared.gradients import ByOperator
 
 
 def _axes(gamma: Tensor) -> list[int]:
@@ -20,7 +20,7 @@ def root_mean_square_norm(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Ten
     return (x * rstd).mul_(widened(gamma)), rstd.contiguous()
 
 
-@declare("npu_rms_norm", backward=by_operator("npu::npu_rms_norm_backward", "input", "gamma", rstd=1))
+@declare("npu_rms_norm", backward=ByOperator("npu::npu_rms_norm_backward", "input", "gamma", saved={"rstd": 1}))
 def rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     y, rstd = root_mean_square_norm(x, gamma, epsilon)
     return rounded(y, x), rstd

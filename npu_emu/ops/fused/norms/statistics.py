@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +13,7 @@ from npu_emu.api import declare
 from npu_emu.ops.arithmetic import unwritten
 from npu_emu.ops.arithmetic.precision import rounded, widened
 from npu_emu.ops.declared.fakes import like_inputs
-from npu_emu.ops.declared.gradients import pulled_back
+from npu_emu.ops.declared.gradients import ByOperator, pulled_back
 
 Triple = tuple[Tensor, Tensor, Tensor]
 
@@ -34,13 +33,15 @@ def layer_norm_eval(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias
     return rounded(_layer_norm(widened(x), x.shape[-len(shape) :], weight, bias, eps)[0], x)
 
 
-def _add_layer_norm_gradients(incoming: Sequence[Tensor], named: Any, results: Sequence[Tensor]) -> dict[str, Tensor]:
-    given = incoming[0], named["x1"], named["x2"], results[2], results[1], named["gamma"], incoming[3]
-    found = torch.ops.npu.npu_add_layer_norm_backward.default(*given)
-    return dict(zip(("x1", "x2", "gamma", "beta"), found, strict=True))
-
-
-@declare("npu_add_layer_norm", backward=_add_layer_norm_gradients)
+@declare(
+    "npu_add_layer_norm",
+    backward=ByOperator(
+        "npu::npu_add_layer_norm_backward",
+        *("x1", "x2", "gamma", "beta"),
+        saved={"mean": 1, "rstd": 2},
+        incoming={"dsum_opt": 3},
+    ),
+)
 def add_layer_norm(
     x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, additional: bool
 ) -> tuple[Tensor, ...]:

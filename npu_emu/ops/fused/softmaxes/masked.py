@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from npu_emu.api import declare
 from npu_emu.ops.arithmetic.precision import rounded, widened
+from npu_emu.ops.declared.gradients import ByOperator
 
 _MASKED = -10000.0  # finite, so a row that is masked throughout comes out uniform
 
@@ -21,7 +19,7 @@ def _hidden(x: Tensor, mask: Tensor, fixed_triu_mask: bool) -> Tensor:
 
 @declare("npu_scaled_masked_softmax")
 def scaled_masked_softmax(x: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool) -> Tensor:
-    return rounded((widened(x) * scale).masked_fill(_hidden(x, mask, fixed_triu_mask), _MASKED).softmax(-1), x)
+    return rounded((widened(x) * scale).masked_fill_(_hidden(x, mask, fixed_triu_mask), _MASKED).softmax(-1), x)
 
 
 @declare("npu_scaled_masked_softmax_backward")
@@ -84,11 +82,15 @@ def cross_entropy_loss_backward(
     zloss_scale: float,
 ) -> Tensor:
     """The z-loss is not emulated."""
-    log_prob = widened(log_prob)
-    chosen, weights, counted, shares = _class_weights(log_prob, target, weight, ignore_index, label_smoothing)
-    wanted = (counted[:, None] * shares).scatter_add(1, chosen, weights[:, None] * (1 - label_smoothing))
-    factor = widened(grad).reshape(-1, 1) / (weights.sum() if reduction == "mean" else 1)
-    return rounded((log_prob.exp() * wanted.sum(1, keepdim=True) - wanted) * factor, grad)
+    result = widened(log_prob).exp()
+    chosen, weights, counted, shares = _class_weights(result, target, weight, ignore_index, label_smoothing)
+    factor = (widened(grad).flatten() / (weights.sum() if reduction == "mean" else 1)).where(counted, 0)[:, None]
+    of_target = factor * weights[:, None] * (1 - label_smoothing)
+    if label_smoothing:
+        result.mul_(of_target + factor * shares.sum()).addcmul_(factor, shares, value=-1)
+    else:
+        result.mul_(of_target)
+    return rounded(result.scatter_add_(1, chosen, -of_target), grad)
 
 
 @declare("npu_top_k_top_p")
@@ -105,12 +107,10 @@ def top_k_top_p(logits: Tensor, p: Tensor | None, k: Tensor | None) -> Tensor:
     return logits.new_empty(logits.shape).scatter_(1, order, ascending)
 
 
-def _soft_loss_backward(incoming: Sequence[Tensor], named: Any, _: Any) -> dict[str, Tensor]:
-    backward = torch.ops.npu.npu_softmax_cross_entropy_with_logits_backward
-    return {"input": backward(incoming[0], named["input"], named["labels"])}
-
-
-@declare("npu_softmax_cross_entropy_with_logits", backward=_soft_loss_backward)
+@declare(
+    "npu_softmax_cross_entropy_with_logits",
+    backward=ByOperator("npu::npu_softmax_cross_entropy_with_logits_backward", "input"),
+)
 def soft_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """As on the chip, the gradient assumes that each row of labels sums to one."""
     return rounded(-(functional.log_softmax(widened(logits), -1) * labels).sum(-1), logits)
