@@ -16,12 +16,12 @@ from torch import Tensor
 
 from npu_emu.dvm.arithmetic import Function
 from npu_emu.dvm.graph import Graph
-from npu_emu.dvm.ir import DataType, Value
+from npu_emu.dvm.ir import FLOATS, DataType, Value
 from npu_emu.dvm.stages import Loop, Shortcut
 
 _Bindings = dict[Any, Value]
 
-_LAYER_NORM_PIECE = 1 << 17  # elements for each thread
+_LAYER_NORM_PIECE = 1 << 19  # elements for each thread
 
 _LOGISTIC_DIVISOR = ("add", ("exp", ("mul", "x", -1)), 1)
 _SQUARE = ("mul", "x", "x")
@@ -32,12 +32,19 @@ _TANH = (
     ("mul", "x", ("add", ("div", _SQUARE, -3), 1)),
     ("div", ("sub", _GROWTH, 1), ("add", _GROWTH, 1)),
 )
+
+
+def _gated(x: Tensor, y: Tensor, *, out: Tensor | None = None) -> Tensor:
+    return torch.mul(x, y.neg().sigmoid_(), out=out)
+
+
 _ELEMENTWISE: list[tuple[Any, Function]] = [
     (_TANH, torch.tanh),
     (("reciprocal", _LOGISTIC_DIVISOR), torch.sigmoid),
     (("div", 1, _LOGISTIC_DIVISOR), torch.sigmoid),
     (("div", "x", _LOGISTIC_DIVISOR), torch._C._nn.silu),
     (("mul", "x", ("reciprocal", _LOGISTIC_DIVISOR)), torch._C._nn.silu),
+    (("div", "x", ("add", ("exp", "y"), 1)), _gated),
     (("div", 1, ("sqrt", "x")), torch.rsqrt),
 ]
 
@@ -90,7 +97,7 @@ def shortened(loop: Loop, *, enabled: bool) -> dict[Value, tuple[Function | None
         steps[value] = None, value.operands
         for pattern, function in _ELEMENTWISE if enabled else ():
             if found := _match(pattern, value, body, {}):
-                steps[value] = function, (found["x"],)
+                steps[value] = function, tuple(found[name] for name in ("x", "y") if name in found)
                 break
         needed.update(steps[value][1])
     return dict(reversed(steps.items()))
@@ -119,6 +126,9 @@ def _compute_layer_norm(
 ) -> None:
     """torch's kernel allocates its results, so a large tensor goes in pieces that are copied while still in cache."""
     row = x.shape[-rank:]
+    # Beside a float32 weight, it gives float32 statistics of a half type too.
+    weight = torch.ones(row, dtype=torch.float32, device=x.device) if weight is None else weight.float()
+    bias = None if bias is None else bias.float()
     pieces: Iterable[Sequence[Tensor]] = [(x, *out)]
     if x.numel() > (size := _LAYER_NORM_PIECE * torch.get_num_threads()):
         rows = max(size // row.numel(), 1)
@@ -128,8 +138,15 @@ def _compute_layer_norm(
             target.copy_(result)
 
 
+def _before_cast(value: Value) -> Value:
+    """What a cast between floating-point types is given, or any other value as it is."""
+    is_cast = value.op == "cast" and value.dtype in FLOATS and value.operands[0].dtype in FLOATS
+    return value.operands[0] if is_cast else value
+
+
 def _layer_norm(pattern: Any, value: Value, body: Container[Value]) -> Shortcut | None:
-    found = _match(pattern, value, body, {})
+    """torch's kernel computes a half type in float32 too, so it also stands for the casts on either side."""
+    found = _match(pattern, _before_cast(value), body, {})
     if not found or not _reduce_alike(found["x"], found[_SUM], found[_SUM_OF_SQUARES]):
         return None
     x, dims, eps = found["x"], found[_SUM].detail, _constant(found["eps"])
@@ -138,9 +155,10 @@ def _layer_norm(pattern: Any, value: Value, body: Container[Value]) -> Shortcut 
     if len(row) != len(dims) or counts != {prod(row)} or eps is None:
         return None
     # The call is made where the mean stands, so it can take only what is in memory by then.
-    affine = [found[name] for name in ("weight", "bias") if name in found]
+    affine = [_before_cast(found[name]) for name in ("weight", "bias") if name in found]
     if not all(each.op == "load" and each.shape == row and each.number < found[_MEAN].number for each in affine):
         return None
+    x = narrow if (narrow := _before_cast(x)).dtype is value.dtype else x
     return Shortcut(partial(_compute_layer_norm, len(row), eps), (x, *affine), (value, found[_MEAN], found[_SCALE]))
 
 

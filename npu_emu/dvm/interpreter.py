@@ -21,7 +21,7 @@ from npu_emu.dvm.plan import LoopNest, Plan
 from npu_emu.dvm.registers import Routine
 from npu_emu.dvm.stages import Loop, Place, Schedule, Shortcut, Whole
 
-BATCH = 1 << 18
+BATCH = 1 << 20
 """The elements that one thread computes at a time: few enough for its cache, enough to hide Python's cost."""
 
 _HOST = torch.device("cpu")

@@ -230,6 +230,19 @@ def test_a_large_strided_layer_norm_gives_its_statistics_too():
     assert_close([each.cpu() for each in results], [each.float() for each in expected])
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("affine", [False, True])
+def test_a_half_layer_norm_is_rounded_once_and_has_float32_statistics(dtype, affine):
+    def function(x, weight, bias):
+        return torch.native_layer_norm(x, weight.shape, *((weight, bias) if affine else (None, None)), 1e-5)
+
+    inputs = [each.to(dtype) for each in (torch.randn(5, 48) + 9, torch.randn(48), torch.randn(48))]
+    (result, *statistics), _ = run(function, *(each.npu() for each in inputs), choice=Choice())
+    expected, *exact = function(*(each.double() for each in inputs))
+    assert_close(result.cpu().double(), expected, rtol=torch.finfo(dtype).eps, atol=1e-5)
+    assert_close([each.cpu() for each in statistics], [each.float() for each in exact])
+
+
 def test_a_fill_shares_a_kernel_with_its_users():
     x = randn(4, 6)
     result, report = run(lambda x: x.masked_fill(x > 0, -9.0) + torch.ones_like(x), x)
