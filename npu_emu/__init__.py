@@ -49,15 +49,7 @@ def _autoload() -> None:
     from importlib import import_module
 
     if os.environ.get("NPU_SOC", "").strip():
-        import gc
-
-        # Our modules make no garbage, but a collection that they set off would walk all of torch: a third of our time.
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
+        with import_module("npu_emu.host").without_collecting():
             import_module("npu_emu._activation").start_from_environment()
-        finally:
-            if collecting:
-                gc.enable()
     elif "npu-emu-check-" in os.environ.get("NPU_EMU_CHECK", ""):  # a launcher under `check` has dropped NPU_SOC
         import_module("npu_emu.report.journal").note_emulator_off()

@@ -1,13 +1,28 @@
-"""What the host's processor can do in the chip's place."""
+"""What the host's processor can do in the chip's place, and how its Python is spared work."""
 
 from __future__ import annotations
 
+import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """For loading our modules and tables. They make no garbage, but a collection would walk all of torch's objects."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 @cache

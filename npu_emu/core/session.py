@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from npu_emu import errors, findings
+from npu_emu import errors, findings, host
 from npu_emu.config import Settings
 from npu_emu.findings import Finding
 from npu_emu.manager import Plugins
@@ -174,7 +174,8 @@ def start() -> None:
             raise findings.refusal("torch.npu.init", RuntimeError(message), source, advice)
         _starting = True
         try:
-            current()._take_over()
+            with host.without_collecting():
+                current()._take_over()
             _started = _ever_started = True
         finally:
             _starting = False

@@ -151,7 +151,7 @@ def _tanh_gelu(tensor: Tensor, *, approximate: str, out: Tensor) -> Tensor:
     changes_values(lambda: _formulas_differ(tensor, approximate))
     is_plain = type(tensor) is Tensor and (out.shape, out.dtype) == (tensor.shape, tensor.dtype)
     if not is_plain or tensor.dtype not in _GELU_DTYPES or tensor.numel() < _FEWEST_WORTH_A_SIGMOID:
-        return torch.ops.aten.gelu.out(tensor, approximate="tanh", out=out)
+        return torch._C._nn.gelu(tensor, approximate="tanh", out=out)  # type: ignore[call-arg]
     x = tensor.float()
     gate = torch.addcmul(x.new_full((), _GELU_SLOPE), x, x, value=_GELU_SLOPE * _GELU_CUBIC).mul_(x).sigmoid_()
     return torch.mul(gate, x, out=out) if x is tensor else out.copy_(gate.mul_(x))

@@ -46,13 +46,12 @@ def _packed_indices(mask: Tensor, shape: torch.Size) -> Tensor:
     return mask.flatten(-2).view(torch.int32)[..., : shape[-2:].numel()].view(shape)
 
 
-def _pool_with_mask(tensor: Tensor, kernel_size: Sequence[int], *geometry: Any) -> tuple[Tensor, Tensor]:
-    pooled, indices = aten.max_pool2d_with_indices.default(tensor, kernel_size, *geometry)
-    blocks = math.ceil(pooled.shape[-2:].numel() / _MASK_BLOCK) + 1
-    mask = tensor.new_zeros(
-        (*pooled.shape[:-2], _window_area(kernel_size), blocks * _MASK_BLOCK_BYTES), dtype=torch.int8
-    )
-    if _window_area(kernel_size) > 1:  # a window of one has no room for indices, and no need of them
+def _pool_with_mask(tensor: Tensor, kernel_size: list[int], *geometry: Any) -> tuple[Tensor, Tensor]:
+    pooled, indices = torch._C._nn.max_pool2d_with_indices(tensor, kernel_size, *geometry)
+    (*planes, height, width), area = pooled.shape, _window_area(kernel_size)
+    blocks = math.ceil(height * width / _MASK_BLOCK) + 1
+    mask = tensor.new_zeros((*planes, area, blocks * _MASK_BLOCK_BYTES), dtype=torch.int8)
+    if area > 1:  # a window of one has no room for indices, and no need of them
         _packed_indices(mask, pooled.shape).copy_(indices)
     return pooled, mask
 
