@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from npu_emu.api import Call
+from npu_emu_plugins.quirks import host_paths
 
 from .tables import Route
 
@@ -75,6 +76,8 @@ def first_fitting(routes: Sequence[Route], call: Call) -> Route | None:
 def route_taken(routes: Sequence[Route], call: Call) -> Route | None:
     """The route of a call, or nothing if op-plugin sends it to no kernel that the tables know."""
     if getattr(call.arguments.get("device"), "type", "npu") != "npu":  # as in `ones_like(x, device="cpu")`
+        return None
+    if host_paths.is_taken(call):  # as in `x.std(correction=0.5)`
         return None
     route = first_fitting(routes, call)
     tensors = (each for name in route.parameters for each in on_device(call[name], with_empty=True)) if route else ()
