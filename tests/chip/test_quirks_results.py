@@ -58,6 +58,15 @@ def test_max_pool2d_has_the_right_gradient_in_any_geometry(chip):
         assert_like_cpu(lambda x: functional.max_pool1d(x, 2), torch.randn(2, 3, 9))
 
 
+@pytest.mark.parametrize("chip", ["910b", "950"])
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_max_pool2d_of_many_channels_breaks_ties_as_for_few(chip, batch):
+    x = torch.randint(3, (*batch, 17, 33, 31)).float()
+    with npu_emu.use(chip):
+        assert_like_cpu(lambda x: functional.max_pool2d(x, 3, 2, 1), x)
+        assert all(each.is_contiguous() for each in functional.max_pool2d(x.npu(), 2, return_indices=True))
+
+
 def test_a_jacobian_through_the_mask():
     jacobian, x = torch.func.jacrev(lambda x: functional.max_pool2d(x, 2)), torch.randn(2, 3, 4, 4)
     with npu_emu.use("910b"):

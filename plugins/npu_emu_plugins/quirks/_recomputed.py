@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -18,21 +19,25 @@ _Block = tuple[slice, slice]
 """Some batch entries and some key heads."""
 
 
-def _bit_values(like: Tensor) -> Tensor:
-    return 2 ** torch.arange(8, dtype=torch.uint8, device=like.device)
+@cache
+def _bit_values() -> Tensor:
+    return 2 ** torch.arange(8, dtype=torch.float32, device="cpu")
+
+
+@lru_cache(maxsize=16)
+def _factors_by_byte(keep: float) -> Tensor:
+    return (torch.arange(256, device="cpu").unsqueeze(1) & _bit_values().long() != 0).float() / keep
 
 
 def _draw_bits(count: int, keep: float, generator: torch.Generator | None) -> Tensor:
     """At least `count` bits, eight to a byte, each set with the probability `keep`."""
     flags = torch.rand(math.ceil(count / 8), 8, generator=generator).lt_(keep)
-    return (flags @ _bit_values(flags).float()).to(torch.uint8)
+    return (flags @ _bit_values().to(flags.dtype)).to(torch.uint8)
 
 
 def _dropout_factors(bits: Tensor, keep: float, shape: torch.Size) -> Tensor:
     """`1 / keep` for each bit that is set, and 0 for the others."""
-    every_byte = torch.arange(256, device=bits.device).unsqueeze(1)
-    factors_by_byte = (every_byte & _bit_values(bits) != 0).float() / keep
-    return factors_by_byte.index_select(0, bits.int()).view(-1)[: shape.numel()].view(shape)
+    return _factors_by_byte(keep).index_select(0, bits.int()).view(-1)[: shape.numel()].view(shape)
 
 
 def _by_key_head(tensor: Tensor, key_heads: int) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 import traceback
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,25 +27,33 @@ def _changes_nothing() -> bool:
     return any(_HARMLESS_CALLERS.match(f"{each.f_globals.get('__name__')}:{each.f_code.co_name}") for each in frames)
 
 
+def _is_demoted(call: Call) -> bool:
+    return call["device"] is None and call["layout"] is None and call["self"].dtype != torch.float64
+
+
 def _demote(call: Call) -> Kernel | None:
-    if call["device"] is not None or call["layout"] is not None or call["self"].dtype == torch.float64:
+    if not _is_demoted(call):
         return None
     call.warn(_WARNING)
-    if not _changes_nothing():
-        call.note("numerics", _WARNING)
     return _to_float32
+
+
+def _note(call: Call) -> None:
+    if _is_demoted(call) and not _changes_nothing():
+        call.note("numerics", _WARNING)
 
 
 def checks(op: Operator, profile: Profile) -> dict[str, Check]:
     if op.name != "aten::_to_copy" or profile.casts_to_float64:
         return {}
-    evidence = profile.evidence["casts_to_float64"]
+    demotion = Check(
+        _demote,
+        "a cast to float64 that names no device gives float32",
+        when_outside={"dtype": dtypes_except(torch.float64)},
+        advice="For float64, use `.cpu().double()`, or name the device too: `.to(x.device, torch.float64)`.",
+        **profile.evidence["casts_to_float64"].keywords,
+    )
     return {
-        "float64": Check(
-            _demote,
-            "a cast to float64 that names no device gives float32",
-            when_outside={"dtype": dtypes_except(torch.float64)},
-            advice="For float64, use `.cpu().double()`, or name the device too: `.to(x.device, torch.float64)`.",
-            **evidence.keywords,
-        )
+        "to_float32": replace(demotion, repeatable=True),
+        "float64": replace(demotion, judge=_note, summary="that cast leaves a finding", only_notes=True),
     }

@@ -31,6 +31,7 @@ _LEGACY_AVERAGE = "Ascend/op-plugin: op_plugin/ops/aclops/AdaptiveAvgPool3dKerne
 _WITHOUT_JIT = "Call `torch.npu.set_compile_mode(jit_compile=False)`."
 _MASK_BLOCK = 16  # outputs to a block of the mask
 _MASK_BLOCK_BYTES = 32
+_FEWEST_ELEMENTS, _FEWEST_CHANNELS = 1 << 14, 16  # for which moving the channels last is worth two copies
 
 
 def _uses_mask(profile: Profile, settings: Settings) -> bool:
@@ -46,8 +47,23 @@ def _packed_indices(mask: Tensor, shape: torch.Size) -> Tensor:
     return mask.flatten(-2).view(torch.int32)[..., : shape[-2:].numel()].view(shape)
 
 
-def _pool_with_mask(tensor: Tensor, kernel_size: list[int], *geometry: Any) -> tuple[Tensor, Tensor]:
-    pooled, indices = torch._C._nn.max_pool2d_with_indices(tensor, kernel_size, *geometry)
+def _pool2d(tensor: Tensor, *geometry: Any) -> tuple[Tensor, Tensor]:
+    """The indices may have any strides. torch's kernel uses vectors only across channels that are last."""
+    pool = torch._C._nn.max_pool2d_with_indices
+    is_plain = (
+        type(tensor) is Tensor and tensor.ndim in (3, 4) and tensor.is_floating_point() and tensor.is_contiguous()
+    )
+    if not is_plain or tensor.numel() < _FEWEST_ELEMENTS or tensor.size(-3) < _FEWEST_CHANNELS:
+        return pool(tensor, *geometry)
+    if tensor.ndim == 3:
+        pooled, indices = _pool2d(tensor[None], *geometry)
+        return pooled[0], indices[0]
+    pooled, indices = pool(tensor.contiguous(memory_format=torch.channels_last), *geometry)
+    return pooled.contiguous(), indices
+
+
+def _pool_with_mask(tensor: Tensor, kernel_size: Sequence[int], *geometry: Any) -> tuple[Tensor, Tensor]:
+    pooled, indices = _pool2d(tensor, kernel_size, *geometry)
     (*planes, height, width), area = pooled.shape, _window_area(kernel_size)
     blocks = math.ceil(height * width / _MASK_BLOCK) + 1
     mask = tensor.new_zeros((*planes, area, blocks * _MASK_BLOCK_BYTES), dtype=torch.int8)
@@ -67,9 +83,12 @@ def _pool2d_backward(gradient: Tensor, tensor: Tensor, kernel_size: Sequence[int
 
 @cache
 def _giving_int32(name: str) -> Kernel:
+    pool = _pool2d if name == "max_pool2d_with_indices" else getattr(aten, name).default
+
     def kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
-        pooled, indices = getattr(aten, name).default(*arguments)
-        return pooled, indices if pooled.dtype == torch.float64 else indices.int()  # float64 is pooled on the CPU
+        pooled, indices = pool(*arguments)
+        dtype = torch.int64 if pooled.dtype == torch.float64 else torch.int32  # float64 is pooled on the CPU
+        return pooled, torch.empty_like(pooled, dtype=dtype).copy_(indices)
 
     return kernel
 
