@@ -53,7 +53,7 @@ TABLES = {
         ("op", "when"),
         ("families", "kernel", "arguments"),
         ("bypass", "refuses", "error", "empty"),
-        {"when": ("scalar", "fused", "no_dtype", "filled", "")},
+        {"when": ("scalar", "fused", "no_dtype", "filled", "same_size", "")},
     ),
     "dtype_table": _Columns(
         "dtypes.tsv",

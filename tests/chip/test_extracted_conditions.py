@@ -177,3 +177,20 @@ def test_310b_refuses_what_its_branch_of_the_checks_does():
         torch.npu.set_compile_mode(jit_compile=False)
         with pytest.raises(RuntimeError, match="aclnnLinspace"):
             torch.linspace(0, 1, 2, device="npu")
+
+
+def test_310b_has_no_aclnn_kernel_for_max_pooling():
+    with npu_emu.use("ascend310b"):
+        assert F.max_pool2d(npu([[[1.0, 2], [4, 3]]]), 2).item() == 4
+        torch.npu.set_compile_mode(jit_compile=False)
+        with pytest.raises(RuntimeError, match="aclnnMaxPool2dWithMask"):
+            F.max_pool2d(npu([[[1.0, 2], [4, 3]]]), 2)
+
+
+def test_a_bilinear_gradient_of_the_same_size_may_be_float64():
+    with npu_emu.use("ascend910b"):
+        gradient = npu([[[[1, 2]]]], torch.float64)
+        backward = torch.ops.aten.upsample_bilinear2d_backward
+        assert backward(gradient, [1, 2], [1, 1, 1, 2], False).tolist() == [[[[1, 2]]]]
+        with pytest.raises(RuntimeError, match="DT_DOUBLE"):
+            backward(gradient, [1, 2], [1, 1, 1, 1], False)

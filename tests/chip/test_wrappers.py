@@ -50,3 +50,17 @@ def test_unpacking_stops_at_the_longest_sequence(total, conditions):
         padded, _ = pad_packed_sequence(pack_padded_sequence(x, [3, 3]), total_length=total)
     assert padded.equal(x[:3]) and [each.condition for each in found] == conditions
     assert torch.autograd.grad(padded.sum(), x)[0][:, 0].tolist() == [1, 1, 1, 0]
+
+
+def test_log_softmaxs_gradient_keeps_its_dtype():
+    output = torch.randn(2, 4).log_softmax(1)
+    got = torch.ops.aten._log_softmax_backward_data(torch.ones(2, 4).npu(), output.npu(), 1, torch.float16)
+    torch.testing.assert_close(got.cpu(), 1 - 4 * output.exp())
+
+
+def test_addcdiv_judges_each_operand_before_promotion():
+    x = torch.ones(2).npu()
+    with pytest.raises(RuntimeError, match="(?s)aclnnAddcdiv.*tensor2 not implemented for DT_INT32"):
+        torch.addcdiv(x, x, x.int())
+    with pytest.raises(RuntimeError, match="Integer division with addcdiv"):
+        torch.addcdiv(x, x.int(), x.int())

@@ -66,6 +66,7 @@ _CONDITIONS: dict[str, Callable[[Call], bool]] = {
     "fused": _is_fusable,
     "no_dtype": lambda call: call["dtype"] is None,
     "filled": lambda call: all(tensor.numel() for name, tensor in call.tensors() if name != "indices"),
+    "same_size": lambda call: list(call["grad_output"].shape) == list(call["input_size"]),
 }
 
 
