@@ -91,6 +91,13 @@ def test_a_bound_that_does_no_harm_leaves_none():
         (lambda: aten.norm(npu([3, 4]), 2, dtype=half), half, 5),
         (lambda: aten.leaky_relu_backward(npu([2.0]), npu([-1], half), 0.5, False), half, [1]),
         (lambda: aten.mish_backward(npu([2.0]), npu([30], half)), torch.float32, [2]),
+        (lambda: npu([100, -7], int8) % npu(4, int32), int8, [0, 1]),
+        (lambda: aten.hardshrink_backward(npu([1.0, 1.0]), npu([0.0, 0.5]), -1), torch.float32, [0, 1]),
+        (lambda: aten.norm(npu([]), float("inf")), torch.float32, 0),
+        (lambda: torch.bincount(npu([0, 2]), minlength=-1), int64, [1, 0, 1]),
+        (lambda: aten.replication_pad1d(npu([[[1, 2], [3, 4]]], half), [-1, -1]), half, [[[], []]]),
+        (lambda: torch._softmax(npu([1.0, 1.0]), 0, True), torch.float32, [0.5, 0.5]),
+        (lambda: torch._weight_norm(npu([[0.0, 4.0], [2.0, 0.0]]), npu([[3.0]])), torch.float32, [[0, 3], [3, 0]]),
         (lambda: torch.slogdet(npu([[1j]])).logabsdet, torch.complex64, 0),
     ],
 )

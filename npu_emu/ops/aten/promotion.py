@@ -98,7 +98,7 @@ def _judge_softmax(call: Call) -> Kernel | None:
     if "input_dtype" in call.arguments:
         is_half_to_float = call["input_dtype"] in HALVES and call["grad_output"].dtype == torch.float32
     else:
-        is_half_to_float = call["half_to_float"] and call["self"].dtype in HALVES
+        is_half_to_float = call["half_to_float"] and call["self"].dtype in _FLOATS
     return _SOFTMAXES[call.op.name] if is_half_to_float else None
 
 

@@ -27,10 +27,20 @@ _WEIGHTS: dict[str, Literal["quiet", "reported"]] = {"undocumented": "quiet", "r
 _REPORT = "candle-org/candle pull request 115"
 
 
+def _outranks(peer: torch.Tensor, tensor: torch.Tensor) -> bool:
+    """Between two tensors CANN promotes by dtype alone, where torch passes over one without axes."""
+    try:
+        return torch.promote_types(tensor.dtype, peer.dtype) != tensor.dtype
+    except RuntimeError:  # torch promotes neither float8 nor the wide unsigned dtypes
+        return False
+
+
 def _computes_in_another_dtype(route: Route, call: Call, tensor: torch.Tensor) -> bool:
     peers = [call[name] for name, support in route.supports.items() if support.promotes]
-    return call.arguments.get("dtype") not in (None, tensor.dtype) or any(
-        is_promoted(tensor, operand) for operand in (*peers, *numbers(call))
+    return (
+        call.arguments.get("dtype") not in (None, tensor.dtype)
+        or any(is_promoted(tensor, operand) for operand in (*peers, *numbers(call)))
+        or any(_outranks(peer, tensor) for peer in on_device(peers))
     )
 
 

@@ -1,4 +1,4 @@
-"""Layer and batch normalisation, which keep statistics and parameters' gradients in float32 whatever the input."""
+"""Normalisations: those of layers and batches keep statistics in float32, and that of weights broadcasts."""
 
 from __future__ import annotations
 
@@ -91,7 +91,20 @@ def _choose(call: Call) -> Kernel | None:
     return torch.ops.npu_emu.layer_norm.default if kernel is _layer_norm and input.numel() else kernel
 
 
+def _weight_norm(v: Tensor, g: Tensor, dim: int) -> Tensor:
+    return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
+def _choose_weight_norm(call: Call) -> Kernel | None:
+    """torch's CPU kernel takes `g` to have one element for each norm, whatever its shape."""
+    norms = [size if axis == call["dim"] else 1 for axis, size in enumerate(call["v"].shape)]
+    return None if list(call["g"].shape) == norms else _weight_norm
+
+
 def checks(op: Operator) -> dict[str, Check]:
+    if op.name == "aten::_weight_norm":
+        evidence = Evidence(OP_API + "WeightNormKernelNpuOpApi.cpp", "source")
+        return {"g.broadcast": Check(_choose_weight_norm, "`g` is broadcast", repeatable=True, **evidence.keywords)}
     if op.name not in _KERNELS:
         return {}
     check = Check(

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 import torch_npu
 
+import npu_emu
 from fused.support.formulas import check_backward, check_formula, on_npu, ones, same
 
 X = torch.randn(2, 3, 4, generator=torch.Generator().manual_seed(0))
@@ -71,3 +72,11 @@ def test_renorm_backward():
 def test_refusals(call, text):
     with pytest.raises(RuntimeError, match=text):
         call()
+
+
+@pytest.mark.parametrize(("chip", "dtype"), [("ascend910b", torch.float16), ("ascend950", torch.float32)])
+def test_the_dtype_of_group_norm_silus_statistics(chip, dtype):
+    with npu_emu.use(chip):
+        x, weight = torch.ones(2, 4, 3).half().npu(), torch.ones(4).npu()
+        results = torch_npu.npu_group_norm_silu(x, weight, weight, 2)
+    assert [each.dtype for each in results] == [torch.float16, dtype, dtype]

@@ -12,6 +12,7 @@ from torch import Tensor
 from npu_emu.api import declare
 from npu_emu.ops.arithmetic import unwritten
 from npu_emu.ops.arithmetic.precision import rounded, widened
+from npu_emu.ops.declared import facts
 from npu_emu.ops.declared.fakes import like_inputs
 from npu_emu.ops.declared.gradients import ByOperator, pulled_back
 
@@ -85,24 +86,28 @@ def deep_norm_backward(
 
 
 def _group_norm_swish(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float, slope: float
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float, slope: float, model: Tensor
 ) -> Triple:
+    """The statistics have the dtype of `model`."""
     values, (batch, channels, *rest) = widened(x), x.shape
     weight, bias = (_parameter(each, (channels,), values) for each in (weight, bias))
     y, mean, rstd = torch.native_group_norm(values, weight, bias, batch, channels, math.prod(rest), groups, eps)
-    return rounded(F.silu(y) if slope == 1 else y * (y * slope).sigmoid(), x), rounded(mean, x), rounded(rstd, x)
+    y = F.silu(y) if slope == 1 else y * (y * slope).sigmoid()
+    return rounded(y, x), rounded(mean, model), rounded(rstd, model)
 
 
 @declare("npu_group_norm_silu")
 def group_norm_silu(x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float) -> Triple:
-    return _group_norm_swish(x, weight, bias, groups, eps, 1.0)
+    parameter = bias if weight is None else weight
+    model = parameter if parameter is not None and facts.has("npu_group_norm_silu", "promoted_statistics") else x
+    return _group_norm_swish(x, weight, bias, groups, eps, 1.0, model)
 
 
 @declare("npu_group_norm_swish")
 def group_norm_swish(
     x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float | None, slope: float | None
 ) -> Triple:
-    return _group_norm_swish(x, weight, bias, groups, 1e-5 if eps is None else eps, 1.0 if slope is None else slope)
+    return _group_norm_swish(x, weight, bias, groups, 1e-5 if eps is None else eps, 1.0 if slope is None else slope, x)
 
 
 @declare("batch_norm_reduce")
