@@ -114,6 +114,10 @@ index_fill_reads_index:
   value: false
   source: "Ascend/op-plugin: op_plugin/ops/opapi/IndexFillKernelNpuOpApi.cpp"
   confidence: source
+signbit_compares:
+  value: true
+  source: "hicann/ops-math: math/signbit/op_api/aclnn_signbit.cpp"
+  confidence: source
 stable_sort:
   value: false
   source: "Ascend/pytorch: docs/zh/api/native_api/pytorch_2-13-0/torch.md"

@@ -95,6 +95,10 @@ multinomial_shares_draws:
   value: false
   source: "hicann/ops-math: random/stateless_sample_multinomial/op_api/aclnn_multinomial.cpp"
   confidence: source
+signbit_compares:
+  value: false
+  source: "hicann/ops-math: math/signbit/op_api/aclnn_signbit.cpp"
+  confidence: source
 stable_sort:
   value: true
   source: "Ascend/pytorch: docs/zh/api/native_api/pytorch_2-13-0/torch.md"

@@ -160,6 +160,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     index_fill_reads_index: Annotated[
         bool, _about("Whether `index_fill` (not `index_fill_`) reads its index on the host, which waits for it.")
     ] = False
+    signbit_compares: Annotated[bool, _about("Whether `signbit` is `x < 0`, which is false for -0.0.")] = False
     stable_sort: Annotated[bool, _about("Whether `sort` is stable even when it is not asked to be.")]
     ctc_alignment: Annotated[Count, _about("The last dimension of `_ctc_loss`'s `log_alpha` is a multiple of this.")]
     composed_multinomial_from: Annotated[

@@ -31,6 +31,8 @@ def npu(values, dtype=None):
         (lambda: torch.clamp_min(npu([9], int8), 300, out=npu([0], int8)), [44]),
         (lambda: npu([1], int8).add(npu([1], int8), alpha=300), [45]),
         (lambda: npu([1], int8).sub_(1, alpha=300), [-43]),
+        (lambda: npu([[1]], torch.bfloat16).fill_diagonal_(1e39), [[torch.inf]]),
+        (lambda: torch.isclose(npu([0], torch.float64), npu([1e-60], torch.float64), 0, 1e-50), [False]),
         (lambda: torch.rsub(npu([0.5], half), 1, alpha=1e5), [-torch.inf]),
         (lambda: npu([[1]], int8).addr(npu([1], int8), npu([1], int8), beta=300), [[45]]),
         (lambda: npu([0], int8).addcmul(npu([1], int8), npu([1], int8), value=300), [44]),

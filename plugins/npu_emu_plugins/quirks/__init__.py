@@ -20,6 +20,7 @@ from npu_emu_plugins.quirks import (
     reductions,
     sampling,
     side_results,
+    signs,
     sorting,
 )
 from npu_emu_plugins.quirks._recomputed import attend, differentiate  # noqa: F401  These are declarations.
@@ -44,6 +45,7 @@ def npu_op_constraints(op: Operator, profile: Profile, settings: Settings) -> Ru
             **host_paths.checks(op, profile, settings),
             **pooling.checks(op, profile, settings),
             **sorting.checks(op, profile, settings),
+            **signs.checks(op, profile, settings),
             **reductions.checks(op, settings),
             **sampling.checks(op, profile),
             **attention.checks(op, profile, settings),
