@@ -29,7 +29,7 @@ pytestmark = pytest.mark.per_chip
     ],
 )
 def test_a_wrapper_refuses_in_the_cpus_words_before_the_kernel_can(call):
-    with pytest.raises(RuntimeError) as expected:
+    with pytest.raises((RuntimeError, ValueError)) as expected:  # which of them depends on torch's release
         call(torch.ones(2, 3))
     with pytest.raises(RuntimeError) as refused:
         call(torch.ones(2, 3).npu())
