@@ -26,7 +26,7 @@ def _statistics_dtype(input: Tensor, mean: Tensor) -> torch.dtype:
 @declare("aten::batch_norm_stats")
 def _stats(input: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     variance, mean = torch.var_mean(accumulating(input), _all_but_channels(input), correction=0)
-    return mean.float(), (variance + eps).rsqrt().float()
+    return (mean if input.numel() else mean.zero_()).float(), (variance + eps).rsqrt().float()
 
 
 @declare("aten::batch_norm_gather_stats_with_counts")
