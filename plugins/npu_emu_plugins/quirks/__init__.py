@@ -22,6 +22,7 @@ from npu_emu_plugins.quirks import (
     side_results,
     signs,
     sorting,
+    unary,
 )
 from npu_emu_plugins.quirks._recomputed import attend, differentiate  # noqa: F401  These are declarations.
 
@@ -55,6 +56,7 @@ def npu_op_constraints(op: Operator, profile: Profile, settings: Settings) -> Ru
             **indexing.checks(op),
             **optimizers.checks(op),
             **packing.checks(op, settings),
+            **unary.checks(op),
         },
         kernel=pooling.kernel(op, profile, settings)
         or side_results.kernel(op, profile, settings)
