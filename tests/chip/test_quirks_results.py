@@ -178,6 +178,18 @@ def test_grid_sample_gives_the_gradient_that_was_not_asked_for():
 @pytest.mark.parametrize(("first", "offset", "place"), [(1, 1, 1), (1, 1.5, 1), (2**24, 1, 0)])
 def test_searchsorted_narrows_a_number_to_the_sequence(first, offset, place):
     assert torch.searchsorted(torch.arange(first, first + 3).npu(), first + offset).item() == place
+    assert torch.bucketize(first + offset, torch.arange(first, first + 3).npu()).item() == place
+
+
+def test_a_search_for_a_tensor_without_axes_keeps_its_precision():
+    sequence, value = torch.tensor([1.0, 2.0]).half().npu(), torch.tensor(1.0001).npu()
+    assert torch.searchsorted(sequence, value).item() == 1
+
+
+@pytest.mark.parametrize("name", ["take", "put_"])
+def test_a_tensor_that_the_kernel_flattens_may_have_nine_dimensions(name):
+    index, deep = torch.tensor([0]).npu(), torch.full([1] * 9, 3.0).npu()
+    assert (deep.take(index) if name == "take" else torch.zeros(1).npu().put_(index, deep)).tolist() == [3]
 
 
 @pytest.mark.parametrize("name", ["ceil", "ceil_", "round", "round_", "trunc", "trunc_"])

@@ -43,18 +43,29 @@ def _search_narrowed(sequence: torch.Tensor, number: float, **keywords: Any) -> 
     return torch.searchsorted(sequence, _narrowed(number, sequence.dtype), **keywords)
 
 
+def _bucketize_narrowed(number: float, boundaries: torch.Tensor, **keywords: Any) -> torch.Tensor:
+    return torch.bucketize(_narrowed(number, boundaries.dtype), boundaries, **keywords)
+
+
+_SEARCHES: dict[str, tuple[str, Kernel]] = {
+    "aten::searchsorted.Scalar": ("sorted_sequence", _search_narrowed),
+    "aten::bucketize.Scalar": ("boundaries", _bucketize_narrowed),
+}
+
+
 def _choose_search(call: Call) -> Kernel | None:
-    number, dtype = call["self"], call["sorted_sequence"].dtype
+    sequence, search = _SEARCHES[call.op.name]
+    number, dtype = call["self"], call[sequence].dtype
     if dtype.is_floating_point and dtype != torch.float64:
         return None  # the CPU narrows it too
     if not isinstance(number, int | float) or _narrowed(number, dtype) == number:
         return None
     call.note("numerics", f"The number is converted to float32 and then to {dtype}, which changes it.")
-    return _search_narrowed
+    return search
 
 
 def checks(op: Operator, profile: Profile, settings: Settings) -> dict[str, Check]:
-    if op.name == "aten::searchsorted.Scalar" and settings.chip_numerics:
+    if op.name in _SEARCHES and settings.chip_numerics:
         check = Check(
             _choose_search,
             "the number goes through float32 to the sequence's dtype",
