@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from npu_emu.api import Call, Check, Contract, Operator, Profile, Settings, contract_check
+from npu_emu.api import Call, Check, Contract, ErrorCode, Operator, Profile, Settings, contract_check
 from npu_emu_plugins import formats
 from npu_emu_plugins._dtypes import dtypes_except
 
@@ -98,10 +98,23 @@ def _forward(is_legacy: Callable[[Call], object]) -> Callable[[Contract], None]:
     return conditions
 
 
+def _bias_sizes(c: Contract) -> None:
+    """The wrapper shapes the bias's gradient by them, where the CPU ignores them."""
+    sizes, channels = c["bias_sizes"], list(c["grad_output"].shape[1:2])
+    text = "bias_sizes_opt must have value when grad bias is requested"
+    c.check("bias_sizes.given", sizes is not None, text, ErrorCode.PARAM)
+    if sizes is not None and c["input"].numel() and c["weight"].numel():
+        c.require("bias_sizes.channels", list(sizes) == channels, f"The gradBias shape should be equal {channels}")
+
+
 def _backward(c: Contract) -> None:
     """limits on the kernel, the padding and the dilation"""
     if not (plane := _plane(c)) or not c["input"].shape[1]:
         return
+    if c.takes("bias_sizes") and c["output_mask"][2]:
+        _bias_sizes(c)
+    text = "when transposed=false, the value of outputPadding must be 0"
+    c.require("output_padding.zero", c["transposed"] or not any(c["output_padding"]), text, quoted=True)
     if c["transposed"]:
         pairs = zip(_each_axis(c, "output_padding"), _each_axis(c, "stride"), strict=False)
         holds = c["weight"].ndim != 5 or all(extra < stride for extra, stride in pairs)
