@@ -146,3 +146,26 @@ def test_a_loss_scale_may_be_half():
 def test_an_integer_in_place_meets_the_kernels_error(name):
     with npu_emu.use("ascend910b"), pytest.raises(RuntimeError, match=f"(?s)aclnnInplace{name.title()}.*DT_INT64"):
         getattr(npu([1]), name + "_")()
+
+
+@pytest.mark.parametrize(
+    ("compute", "expected"),
+    [
+        (lambda: npu([1.0]).sub_(npu([True])), [0]),
+        (lambda: torch.mul(npu([3.0]), 2.5, out=npu([0])), [7]),
+        (lambda: npu([7]).div_(2.5, rounding_mode="trunc"), [2]),
+        (lambda: npu([100], uint8).div(256, rounding_mode="floor"), [0]),
+        (lambda: npu([7], int32) % npu(2**32), [7]),
+        (lambda: npu(70000.0) ** npu([0.5], half), [264.5]),
+        (lambda: npu([1], int8).logical_and(npu(256)), [True]),
+        (lambda: npu([5], int32) < 2**32, [True]),
+        (lambda: npu([5]).clamp(npu([False]), npu([True])), [1]),
+        (lambda: npu([0], half).lerp(npu([60000], half), 1e-8), [0]),
+        (lambda: torch._foreach_div([npu([60000], half)], 65536.0)[0], [0]),
+        (lambda: torch._foreach_mul([npu([3])], [2])[0], [6]),
+        (lambda: (npu([3]).view([1] * 9) * 2).view(1), [6]),
+    ],
+)
+def test_a_second_operand_is_converted_as_on_910b(compute, expected):
+    with npu_emu.use("ascend910b"):
+        assert compute().tolist() == expected
