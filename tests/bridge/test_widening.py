@@ -148,5 +148,5 @@ def test_operands_that_promote_are_not_rounded_back():
 def test_a_listed_dtype_that_the_cpu_lacks_is_a_gap():
     x = on_npu([1j], torch.complex64)
     with npu_emu.record() as findings, pytest.raises(npu_emu.NotEmulatedError, match="complex64"):
-        torch.div(x, x, rounding_mode="floor")
+        x.unique_consecutive()
     assert findings[-1].kind == "gap"
