@@ -34,6 +34,7 @@ def fresh_chip(request):
         (lambda x: x + x, "aclnnAdd"),
         (lambda x: x + 1, "aclnnAdds"),
         (lambda x: x.abs(), "aclnnAbs"),
+        (lambda x: torch.ones_like(x), "aclnnInplaceOne"),
         (lambda x: x.sum(0), "aclnnReduceSum"),
         (lambda x: torch.cat([x, x]), "aclnnCat"),
     ],
@@ -57,7 +58,6 @@ def test_a_kernel_takes_eight_dimensions_and_no_more(function, kernel):
         lambda x: reverse(x)[0, 1].contiguous(),
         lambda x: x.cpu().to(x.device, torch.float16),
         lambda x: torch.zeros(x.shape, device=x.device),
-        lambda x: torch.ones_like(x),
         lambda x: torch.full(x.shape, 3, device=x.device),
     ],
 )
