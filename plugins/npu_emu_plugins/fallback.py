@@ -21,7 +21,7 @@ _REMEDIES = {
 _FORMULAS = {
     "fmax": "torch.where(x.isnan() | (y > x), y, x)",
     "fmin": "torch.where(x.isnan() | (y < x), y, x)",
-    "copysign": "torch.where(y.signbit(), -x.abs(), x.abs())",
+    "copysign": "torch.where((y < 0) | (1 / y < 0), -x.abs(), x.abs())",  # some chips' `signbit` misses -0.0
     "hypot": "(x * x + y * y).sqrt()",
     "heaviside": "torch.where(x == 0, y, (x > 0).to(x.dtype))",
     "huber_loss": "delta * F.smooth_l1_loss(x, y, beta=delta)",
