@@ -61,10 +61,13 @@ def cases():
             yield f"{name} {first} by one {second}", getattr(torch, name), [edges(first), edges(second)[17]]
 
 
+def trace(function, inputs):
+    return make_fx(lambda *inputs: [function(*inputs)], tracing_mode="fake")(*inputs)
+
+
 def compile_directly(function, inputs):
     """Without Dynamo, which would take most of the time."""
-    module = make_fx(lambda *inputs: [function(*inputs)], tracing_mode="fake")(*inputs)
-    return backend.compile_traced("inference", Choice(), module, inputs)(list(inputs))[0]
+    return backend.compile_traced("inference", Choice(), trace(function, inputs), inputs)(list(inputs))[0]
 
 
 @pytest.mark.parametrize("chip", ["910b", "950"])
@@ -81,7 +84,12 @@ def test_each_operator_at_the_edges(chip, share):
                         compile_directly(function, inputs)
                 continue
             rtol, atol = TOLERANCES.get(expected.dtype, (0, 0))
-            actual = compile_directly(function, inputs).cpu()
+            try:
+                actual = compile_directly(function, inputs).cpu()
+            except OverflowError:  # the chip fills integers with inf, but torch cannot trace that on any device
+                with pytest.raises(OverflowError):
+                    trace(function, [each.cpu() for each in inputs])
+                continue
             assert_close(actual, expected.cpu(), rtol=rtol, atol=atol, equal_nan=True, msg=f"{label}: {{}}".format)
 
 
